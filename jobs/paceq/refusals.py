@@ -8,6 +8,8 @@ from datetime import UTC
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from dramatiq import Retry
+
 from paceq.errors import Fail, Throttled
 from paceq.values import reason
 
@@ -64,7 +66,7 @@ def status_of(error: BaseException) -> int | None:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     # Not __context__: a bug in the handler of a 404 is not a 404.
     for _ in range(_MAX_CAUSES):
-        if error is None or isinstance(error, Fail | Throttled):  # The job has decided for itself.
+        if error is None or isinstance(error, Fail | Throttled | Retry):  # The job has decided for itself.
             return
         yield error
         # In a task group, the first error is the one that ended the others.

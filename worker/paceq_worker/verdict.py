@@ -11,18 +11,17 @@ from dramatiq import RateLimitExceeded, Retry
 from dramatiq.middleware import Interrupt, Shutdown, SkipMessage
 
 from paceq import messages, refusals, values
-from paceq.errors import EncodeError, Fail, Throttled, WouldDeadlock
+from paceq.errors import EncodeError, Fail, Throttled
 from paceq.outcome import CANCELLED, Error
-from paceq.signature import ArgumentError
 from paceq.store import pack
 from paceq.store.records import Report, Result, State, Verdict
 from paceq.units import is_amount
 from paceq_worker.attempt import Attempt
+from paceq_worker.meaning import FINAL, interpret
 
 log = logging.getLogger("paceq.job")
 
 _HERE = str(Path(__file__).parent)
-_FINAL = (Fail, EncodeError, ArgumentError, WouldDeadlock)  # another attempt would end the same way
 _LONGEST_TEXT = 10_000
 
 
@@ -77,13 +76,12 @@ def fail(attempt: Attempt, error: BaseException) -> None:
             hooks.emit(hooks.after_skip, attempt)
         return _settle(attempt, error if attempt.failed else None, b"null" if attempt.plan.stores else None)
 
-    # Plain Dramatiq actors keep their own retry rules.
-    meaning = (attempt.plan.signature and refusals.classify(error)) or error
     attempt.overloaded = refusals.status_of(error) == 503
+    error, meaning = interpret(attempt, error)
     # A job that is stopped can still answer with `Fail`, if it must not run again.
     stopped = attempt.stopping is Cancelled or (attempt.stopping is Shutdown and not isinstance(error, Fail))
     no_attempt = stopped or isinstance(meaning, Throttled | NotStarted)
-    if isinstance(meaning, _FINAL) and not no_attempt:
+    if isinstance(meaning, FINAL) and not no_attempt:
         attempt.fail()
     attempt.stuff_exception(error)
     trace = error.__traceback__
