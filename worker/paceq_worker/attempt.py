@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -32,6 +33,7 @@ class Attempt(MessageProxy, Context):
     args: tuple[Any, ...] = ()  # these two stay empty if the payload cannot be read
     kwargs: dict[str, Any] = MappingProxyType({})  # type: ignore[assignment]
 
+    variables: contextvars.Context | None = None  # the context that it and its hooks run in, until it ends
     misrouted = False  # its producer did not know its limits
     setup_since = 0.0  # monotonic, while it enters or waits for its `setup`
     started = 0.0  # monotonic; 0 until its function is entered

@@ -80,8 +80,7 @@ class Inline(Runner):
             claim = Claim(Grant("", "", 1), route, header, [entry], 0, time.time(), math.inf, math.inf)
             attempt = Attempt(claim, 0, entry, plan)
             self.active[attempt] = True
-            if self._prepare(attempt):
-                contextvars.copy_context().run(self._run, attempt, get_ident())
+            contextvars.copy_context().run(self._run, attempt, get_ident())
             error, report = attempt._exception, attempt.verdict
             if isinstance(error, KeyboardInterrupt):
                 raise error

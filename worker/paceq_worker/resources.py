@@ -5,28 +5,47 @@ import logging
 import threading
 from collections import defaultdict
 from contextlib import ExitStack
-from typing import Any
+from contextvars import copy_context
+from typing import Any, NamedTuple
 
 from paceq.errors import InvalidInput
 from paceq_worker.loop import loop_thread
+from paceq_worker.variables import Variables, copy_decimal_settings, set_since
 
 log = logging.getLogger("paceq.worker")
 
 
+class _Entered(NamedTuple):
+    setup: Any  # kept alive, or a later setup could be given its id
+    resource: Any
+    variables: Variables  # the context variables that it set
+
+    def use(self) -> Any:
+        for name, value in self.variables:
+            name.set(value)
+        return self.resource
+
+
 class Resources:
     def __init__(self) -> None:
-        self.entered: dict[int, Any] = {}  # by the id of the option's value, which need not be hashable
+        self.entered: dict[int, _Entered] = {}  # by the id of the option's value, which need not be hashable
         self._locks: dict[int, threading.Lock] = {}
         self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._exits = ExitStack()
 
     def enter(self, setup: Any) -> Any:
-        """Return what `setup` gives. It blocks, so call it off the loop. After an error, the next job tries again."""
+        """Return what `setup` gives, and set the context variables that it set.
+
+        It blocks, so call it off the loop. After an error, the next job tries again.
+        """
         if id(setup) not in self.entered:
             with self._locks.setdefault(id(setup), threading.Lock()):
                 if id(setup) not in self.entered:
-                    self.entered[id(setup)] = self._enter(setup)
-        return self.entered[id(setup)]
+                    # It has a context of its own, in which it is also left, so that it can reset its variables.
+                    context, exits = copy_context(), ExitStack()
+                    self.entered[id(setup)] = context.run(self._enter, setup, exits)
+                    self._exits.callback(context.run, exits.close)
+        return self.entered[id(setup)].use()
 
     async def aenter(self, setup: Any) -> Any:
         if id(setup) not in self.entered:
@@ -40,9 +59,11 @@ class Resources:
                         # The thread goes on. If it hangs, so must this job, for its process to be replaced.
                         await asyncio.gather(entering, return_exceptions=True)
                         raise
-        return self.entered[id(setup)]
+        return self.entered[id(setup)].use()
 
-    def _enter(self, setup: Any) -> Any:
+    def _enter(self, setup: Any, exits: ExitStack) -> _Entered:
+        before = copy_context()
+        copy_decimal_settings()
         is_manager = not isinstance(setup, type) and (hasattr(setup, "__enter__") or hasattr(setup, "__aenter__"))
 
         async def make() -> Any:
@@ -55,21 +76,23 @@ class Resources:
                 raise
             manager = loop_thread().run_coroutine(make())  # as aiohttp's session must be
         if hasattr(manager, "__aenter__"):
-            return self._enter_on_loop(manager)
+            resource, on_loop = self._enter_on_loop(manager, exits)
+            return _Entered(setup, resource, set_since(before) + on_loop)
         if not hasattr(manager, "__enter__"):
             raise InvalidInput(f"setup={setup!r} must be a context manager, or a function that returns one")
-        return self._exits.enter_context(manager)
+        return _Entered(setup, exits.enter_context(manager), set_since(before))
 
-    def _enter_on_loop(self, manager: Any) -> Any:
+    def _enter_on_loop(self, manager: Any, exits: ExitStack) -> tuple[Any, Variables]:
         thread = loop_thread()
-        entered: asyncio.Queue[Any] = asyncio.Queue()
+        entered: asyncio.Queue[tuple[Any, Variables] | None] = asyncio.Queue()
         leave = asyncio.Event()
 
         # One task enters and leaves, as task groups and cancel scopes require.
         async def hold() -> None:
+            before = copy_context()
             try:
                 async with manager as resource:
-                    entered.put_nowait([resource])
+                    entered.put_nowait((resource, set_since(before)))
                     await leave.wait()
             finally:
                 entered.put_nowait(None)
@@ -82,9 +105,10 @@ class Resources:
             raise
         if boxed is None:
             holder.result()
-        self._exits.callback(holder.result, 5)
-        self._exits.callback(thread.loop.call_soon_threadsafe, leave.set)
-        return boxed[0]
+        assert boxed
+        exits.callback(holder.result, 5)
+        exits.callback(thread.loop.call_soon_threadsafe, leave.set)
+        return boxed
 
     def close(self) -> None:
         try:

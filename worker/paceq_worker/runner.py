@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from queue import SimpleQueue
 from time import monotonic, sleep
 from types import CoroutineType
@@ -17,7 +18,7 @@ from paceq.context import running
 from paceq.errors import InvalidInput
 from paceq.lease import Lease
 from paceq.policy import Arguments
-from paceq_worker import verdict
+from paceq_worker import variables, verdict
 from paceq_worker.attempt import Attempt
 from paceq_worker.loop import loop_thread, run_on_loop
 from paceq_worker.resources import Resources
@@ -39,6 +40,7 @@ class Runner:
         self._threads: list[threading.Thread] = []
         self._tasks: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
         self._interrupting = threading.Lock()
+        self._variables = variables.for_worker()
 
     def start(self, attempts: list[Attempt], threads_needed: int) -> None:
         self.active.update(dict.fromkeys(attempts, True))
@@ -51,7 +53,9 @@ class Runner:
         if tasks:
             loop_thread().loop.call_soon_threadsafe(self._create_tasks, tasks)
         while len(self._threads) < threads_needed:
-            thread = threading.Thread(target=self._serve, name="paceq-slot", daemon=True)
+            thread = threading.Thread(
+                target=self._variables.copy().run, args=[self._serve], name="paceq-slot", daemon=True
+            )
             try:
                 thread.start()
             except RuntimeError as error:  # the jobs wait for the threads that there are
@@ -79,6 +83,7 @@ class Runner:
         except BaseException as error:  # users' code runs here too: an encoder, or a limit's key
             verdict.reject(attempt, error)
         self.active.pop(attempt)
+        attempt.variables = None
         self._post(attempt)
         return False
 
@@ -96,6 +101,7 @@ class Runner:
     def _begin(self, attempt: Attempt, earliest: float, latest: float) -> Arguments | None:
         """Run the hooks before the function. Returns its arguments, or None if the job goes back unseen."""
         plan = attempt.plan
+        variables.copy_decimal_settings()
         unseen = plan.hooks.before and (attempt.stopping or monotonic() > latest)
         if plan.hooks.before and not unseen:
             plan.hooks.emit(plan.hooks.before, attempt)
@@ -123,6 +129,7 @@ class Runner:
             self.decide(attempt, value, error)
         else:
             self._lease.post((attempt,))  # it was given up on, and only now lets go of its slot
+        attempt.variables = None  # they refer to the attempt, which would then wait for the garbage collector
 
     def decide(self, attempt: Attempt, value: Any, error: BaseException | None) -> None:
         try:
@@ -154,13 +161,14 @@ class Runner:
         self._emit("boot", thread)
         get, ident = self._queue.get, threading.get_ident()
         while attempt := get():
-            if self._prepare(attempt):
-                self._run(attempt, ident)
-            running.set(None)
-            del attempt  # or an idle thread would keep its last job's data
+            attempt.variables = context = copy_context()
+            context.run(self._run, attempt, ident)
+            del attempt, context  # or an idle thread would keep its last job's data
         self._emit("shutdown", thread)
 
     def _run(self, attempt: Attempt, ident: int) -> None:
+        if not self._prepare(attempt):
+            return None
         plan = attempt.plan
         earliest, latest = attempt.claim.window(attempt.place)
         try:
@@ -201,12 +209,14 @@ class Runner:
 
     def _create_tasks(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
-            if self._prepare(attempt):
-                task = asyncio.create_task(self._run_async(attempt))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+            attempt.variables = self._variables.copy()
+            task = asyncio.create_task(self._run_async(attempt), context=attempt.variables)
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
     async def _run_async(self, attempt: Attempt) -> None:
+        if not self._prepare(attempt):
+            return None
         plan = attempt.plan
         earliest, latest = attempt.claim.window(attempt.place)
         try:

@@ -1,7 +1,6 @@
 """The thread that watches running jobs: their timeouts, those that will not stop, and their progress."""
 
 import asyncio
-import contextvars
 import logging
 import threading
 import time
@@ -79,15 +78,16 @@ class Watchdog(threading.Thread):
 
     def give_up(self, attempt: Attempt) -> None:
         """Give a job that ignores its interrupt its outcome now. It keeps its slot until it stops."""
-        task = attempt.inside
-        if not (task and self._runner.active.pop(attempt, False)):
+        task, variables = attempt.inside, attempt.variables
+        if not (task and variables is not None and self._runner.active.pop(attempt, False)):
             return
         attempt.lingers = True
         self.given_up.add(attempt)
         if attempt.stopping is TimeLimitExceeded and isinstance(task, asyncio.Task) and self._is_held_up(task):
             attempt.stopping = Shutdown  # so it is not to blame
         assert attempt.stopping
-        contextvars.Context().run(self._runner.decide, attempt, None, attempt.stopping())
+        # A copy, because the job is still inside the context itself.
+        variables.copy().run(self._runner.decide, attempt, None, attempt.stopping())
         self.on_stuck()
 
     def _is_held_up(self, task: asyncio.Task[None]) -> bool:
