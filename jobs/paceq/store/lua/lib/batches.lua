@@ -33,7 +33,7 @@ end
 
 function batches.is_abandoned(batch)
   if batch.sealed then return false end
-  return batch.abandoned or now > max(batch.heard + SILENCE, leases.patient_until(SILENCE))
+  return batch.abandoned or now > max(batch.heard + SILENCE, leases.patient_until(batch.heard, SILENCE))
 end
 
 -- Has `review` look at the batch when the script ends.
@@ -138,11 +138,11 @@ local function requeue_step(batch)
 end
 
 local function expiry(batch)
-  if batch.streamed then return max(batch.heard + batch.keep, leases.patient_until()) end
+  if batch.streamed then return max(batch.heard + batch.keep, leases.patient_until(batch.heard)) end
   if batch.sealed then return batch.ended and batch.ended + batch.keep end
   -- Its producer may be slow or dead. What it stored was accepted all the same.
   local quiet = max(batch.heard + SILENCE, batch.recorded or 0)
-  return batches.is_drained(batch) and max(quiet + batch.keep, leases.patient_until(SILENCE))
+  return batches.is_drained(batch) and max(quiet + batch.keep, leases.patient_until(batch.heard, SILENCE))
 end
 
 function timers.handlers.batch(id)

@@ -3,18 +3,27 @@
 leases.TERM = 10
 local SUSPECT = 2 -- losses after which a job runs alone, so that the next one is surely its own doing
 
--- Silence from every worker at once more likely means that Redis was away than that they all died.
-local function was_away()
-  return now - meta.seen > leases.TERM / 2
-end
+-- When no worker has called for half a term, Redis may have been away, so the next call is noted as its return.
+-- `meta.back` is the latest return, and `meta.returns` holds a few before it, oldest first.
+local RETURNS = 4 -- Together they span more than the longest term.
 
 function leases.notice_return()
-  if was_away() then meta.back = now end
+  if now - meta.seen > leases.TERM / 2 then
+    meta.returns = meta.returns or {}
+    table.insert(meta.returns, meta.back)
+    if #meta.returns > RETURNS then table.remove(meta.returns, 1) end
+    meta.back = now
+  end
   if now - meta.seen > 0.5 then meta.seen = now end
 end
 
--- Nobody is given up for dead before this time, since they may not have been able to call.
-function leases.patient_until(term)
+-- A process last heard at `heard` is not given up for dead before this time, as it may not have been able to call.
+-- It gets one term from the first return that followed. Later returns give it no more: a series of short-lived
+-- processes looks like a series of outages, and would keep a dead one's slots taken for ever.
+function leases.patient_until(heard, term)
+  for _, back in ipairs(meta.returns or {}) do
+    if back > heard then return back + (term or leases.TERM) end
+  end
   return meta.back + (term or leases.TERM)
 end
 
@@ -135,6 +144,6 @@ end
 
 function timers.handlers.lease(id)
   local lease = db.leases:get(id)
-  local due = max(lease.renewed + leases.TERM + 0.25, leases.patient_until())
+  local due = max(lease.renewed + leases.TERM + 0.25, leases.patient_until(lease.renewed))
   if due > now then timers.set('lease', id, due) else leases.release(lease, 'died') end
 end
