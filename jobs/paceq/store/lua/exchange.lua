@@ -2,7 +2,7 @@
 -- A worker's one call: renew its lease, commit what it finished, and claim jobs for its free slots.
 --
 -- Takes: lease, number (of this exchange), address, worker (to open the lease), update (a new `worker`),
---        reports with their blobs, progress, free, allowance, known_batches.
+--        reports and then tickets, with their blobs; progress, free, allowance, known_batches.
 -- Gives: an `Exchanged` of records.py, with the claimed entries and then the batch headers attached.
 
 leases.notice_return()
@@ -29,6 +29,7 @@ for id, progress in pairs(args.progress or {}) do
   if call('HEXISTS', keys.jobs, id) == 1 then singles.note(id).progress = progress end
 end
 for _, report in ipairs(args.reports) do finish.apply(lease, report) end
+if args.tickets then tickets.apply(args.tickets) end
 timers.fire()
 batches.tidy() -- before the claim, which can then take a callback that this queues
 claim.fill(lease, args.free)
@@ -41,12 +42,14 @@ for i, id in ipairs(claim.headers) do
   attach(headers[i])
 end
 
+local watched = args.tickets and args.tickets.watched
 local reply = cmsgpack.pack({
   time = now,
   grants = claim.grants,
   gates = next(granted) and granted,
   headers = claim.headers,
   cancels = lease.cancels,
+  ended = watched and tickets.ended(watched),
   look_again = min(claim.look_again, timers.next(), now + leases.TERM) - now,
 })
 lease.cancels = nil

@@ -44,9 +44,14 @@ function entries.state_of_finished(finished)
   return state
 end
 
+-- The outcome's state, its number of attempts, and its `Error` if it has one.
+function entries.result_of_finished(finished)
+  return select(2, cmsgpack.unpack_limit(finished, 3, end_of_entry(finished) + 1))
+end
+
 -- An item that had no JSON form is stored as its `repr`, on which the job must never be run.
 function entries.is_stand_in(finished)
-  local _, _, attempts, why = cmsgpack.unpack_limit(finished, 3, end_of_entry(finished) + 1)
+  local _, attempts, why = entries.result_of_finished(finished)
   return attempts == 0 and why[1] == 'EncodeError'
 end
 

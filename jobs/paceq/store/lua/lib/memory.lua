@@ -1,0 +1,72 @@
+-- What may start on a server that is at its `maxmemory`.
+--
+-- Claims cannot simply stop there, since running its jobs may be the only thing that empties the server. Nor can they
+-- go on, since results may be far larger than arguments. So while the server is full, `meta.added` counts the bytes
+-- that finished jobs have added, less those that they freed, for each batch and for each gate of single jobs. The jobs
+-- of one that has added more than ALLOWANCE wait until there is room. Jobs that free memory never wait.
+--
+-- `args.full` says that the server is full: the caller sets it once the server has refused the plain call.
+
+local ALLOWANCE = 256 * 1024
+local OUTCOME = 64 -- about what Redis spends on an item's outcome, beyond its bytes
+local LOOK_AGAIN = 0.1 -- Nothing announces that there is room, so workers ask this often.
+
+local passed_over
+each_call(function() passed_over = {} end)
+
+local function bytes_of(blobs)
+  local bytes = 0
+  for _, blob in ipairs(blobs) do bytes = bytes + #blob end
+  return bytes
+end
+
+function memory.charge(account, bytes)
+  meta.added = meta.added or {}
+  meta.added[account] = (meta.added[account] or 0) + bytes
+end
+
+-- Counts what a report is about to store. `list` holds the entries of its jobs.
+function memory.charge_report(lane, report, list, blobs, outbox)
+  local bytes = bytes_of(blobs) + bytes_of(outbox)
+  local replaced = report.verdict == 'retry' or report.verdict == 'moved'
+  if replaced or (report.verdict == 'succeeded' and not lane.batch) then
+    bytes = bytes - bytes_of(list)
+  elseif lane.batch then
+    bytes = bytes + OUTCOME * #blobs
+  end
+  memory.charge(lane.batch or lane.gate, bytes)
+end
+
+-- Whether the lane's jobs must wait for room.
+function memory.holds_back(lane)
+  local account = lane.batch or lane.gate
+  if not meta.added or (meta.added[account] or 0) <= ALLOWANCE then return false end
+  local batch = lane.batch and db.batches:get(lane.batch)
+  if batch and batch.streamed and call('EXISTS', keys.outcomes(batch.id)) == 0 then
+    meta.added[account] = nil -- Its collector has freed all that it added.
+    return false
+  end
+  return true
+end
+
+-- Lets the gate's other lanes go first. Returns whether they have all had their turn in this call.
+function memory.pass_over(lane)
+  local again = passed_over[lane.id]
+  passed_over[lane.id] = true
+  lanes.take_turn(lane)
+  lanes.pass_wake_up(lane)
+  return again
+end
+
+-- After a claim: whether it left jobs waiting for room. If so, this settles when the worker is to look again.
+function memory.review_claim()
+  if not next(passed_over) then return false end
+  claim.look_again = #claim.grants > 0 and min(claim.look_again, now + LOOK_AGAIN) or now + LOOK_AGAIN
+  return true
+end
+
+-- Whether a full server takes a batch's next chunk all the same. It does from a stream that has nothing else stored,
+-- as no collector could make room for that one.
+function memory.takes_chunk(batch)
+  return batch.streamed and batches.is_drained(batch) and call('EXISTS', keys.outcomes(batch.id)) == 0
+end
