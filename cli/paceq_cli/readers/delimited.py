@@ -2,12 +2,13 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from copy import copy
 from itertools import chain, islice, tee
 
 from paceq.values import MAX_BYTES
-from paceq_cli.readers.table import AmbiguousHeader, Layout, Record, find_header, without_blanks
+from paceq_cli.readers.table import MOST_TITLE_ROWS, AmbiguousHeader, Layout, Record, find_header, without_blanks
 from paceq_cli.readers.text import BadInput, too_long
 
 _DELIMITERS = ",;\t|"
@@ -17,61 +18,70 @@ _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\n?', re.IGNORECASE)
 def delimited_records(
     lines: Iterator[str], delimiter: str | None, tsv: bool, quotes: bool, layout: Layout
 ) -> Iterator[Record]:
-    """The records from `--header-row` on. With no `delimiter`, the header and the row under it decide."""
+    """The records from `--header-row` on. With no `delimiter`, the header's commonest separator is used."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     start = layout.header_row or 1
     first = next(lines, "")
     if start == 1 and (hint := _EXCEL_HINT.fullmatch(first)):
         first, delimiter = "\n", delimiter or hint[1]
-    # Each trial reads a copy, and only the lines that a trial has read are held in memory.
+    # The search for the header reads copies, and only the lines that it has read are held in memory.
     lines = tee(islice(chain([first], lines), start - 1, None), 1)[0]
 
-    fits: dict[str, tuple[bool, int]] = {}
-    headers: dict[str, Record] = {}
-    doubts: dict[str, AmbiguousHeader] = {}
-    for candidate in delimiter or _plausible(lines, start, quotes):
+    def header_with(separator: str) -> Record | None:
+        """The header, if `separator` divides it into several cells."""
         try:
-            position, seen = find_header(_split(copy(lines), start, candidate, quotes, lenient=True), layout)
-        except AmbiguousHeader as error:
-            doubts[candidate] = error
-            continue
-        if seen and len(seen[position].cells) > 1:
-            header, below = seen[position], seen[min(position + 1, len(seen) - 1)]
-            headers[candidate] = header
-            fits[candidate] = (len(header.cells) == len(below.cells), len(header.cells))
-    if tsv and not delimiter:
-        if "\t" in fits:
-            fits = {"\t": fits["\t"]}
-        elif fits:
-            other = max(fits, key=fits.__getitem__)
-            raise BadInput(
-                headers[other].number, f"the header holds {other!r} and no tab; pick one of them with --delimiter"
-            )
-        elif "\t" not in doubts:
-            doubts.clear()
-    if not fits:
-        if doubts:
-            raise next(iter(doubts.values()))
-        return _split(lines, start, delimiter or ("\t" if tsv else ","), quotes)
+            position, seen = find_header(_split(copy(lines), start, separator, quotes, lenient=True), layout)
+        except AmbiguousHeader:
+            if tsv and separator not in ("\t", delimiter):
+                return None
+            raise
+        return seen[position] if seen and len(seen[position].cells) > 1 else None
 
-    best, *rivals = [candidate for candidate, fit in fits.items() if fit == max(fits.values())]
+    if delimiter is None and tsv and header_with("\t"):
+        delimiter = "\t"
+    best, *rivals = delimiter or _commonest(_separators(copy(lines), start, quotes), layout)
+    header = header_with(best)
+    if not (header or delimiter):
+        # That separator was text in a row further down, so the first row is the header.
+        best, *rivals = _commonest(islice(_separators(copy(lines), start, quotes), 1), layout)
+        header = header_with(best)
+    if header is None:
+        return _split(lines, start, delimiter or ("\t" if tsv else ","), quotes)
+    if tsv and not delimiter:
+        raise BadInput(header.number, f"the header holds {best!r} and no tab; pick one of them with --delimiter")
     if rivals:
         raise BadInput(
-            headers[best].number, f"both {best!r} and {rivals[0]!r} could separate the cells; pick one with --delimiter"
+            header.number, f"both {best!r} and {rivals[0]!r} could separate the cells; pick one with --delimiter"
         )
     # A header typed as `id, name` shows that the space belongs to the delimiter, and not to the cells.
-    spaced = layout.header_row != 0 and all(cell.startswith(" ") for cell in headers[best].cells[1:])
+    spaced = layout.header_row != 0 and all(cell.startswith(" ") for cell in header.cells[1:])
     return _split(lines, start, best, quotes, spaced=spaced)
 
 
-def _plausible(lines: Iterator[str], start: int, quotes: bool) -> list[str]:
-    """Those that split the first two rows alike, else all: a `;` further down is no reason to look for a title."""
-    alike = []
-    for candidate in _DELIMITERS:
-        rows = list(islice(_split(copy(lines), start, candidate, quotes, lenient=True), 2))
-        if len(rows) == 2 and 1 < len(rows[0].cells) == len(rows[1].cells):
-            alike.append(candidate)
-    return alike or list(_DELIMITERS)
+def _commonest(rows: Iterator[Counter[str]], layout: Layout) -> list[str]:
+    """The header's commonest separator, or all that tie for that; a comma if there is none.
+
+    A title may hold separators too, so the header is taken to be the first row that shares one with the row under
+    it. Those that both rows hold equally often come first. If no row near the top shares one, they all count.
+    """
+    counts = row = next(rows, Counter())
+    for below in islice(rows, MOST_TITLE_ROWS + 1 if layout.header_row is None else 1):
+        if shared := row & below:
+            alike = [separator for separator in shared if row[separator] == below[separator]]
+            counts = Counter({separator: row[separator] for separator in alike or shared})
+            break
+        counts, row = counts | row, below
+        if not (below or layout.look_ahead):
+            break
+    return [separator for separator in _DELIMITERS if counts[separator] == max(counts.values(), default=1)] or [","]
+
+
+def _separators(lines: Iterator[str], start: int, quotes: bool) -> Iterator[Counter[str]]:
+    """For each row, how often each separator stands outside quotes."""
+    # No line holds a NUL. With one after each separator, the CSV parser ends a cell at any of them.
+    marked = (re.sub(f"[{_DELIMITERS}]", "\\g<0>\0", line) for line in lines)
+    for record in _split(marked, start, "\0", quotes, spaced=True, lenient=True):
+        yield Counter(cell[-1] for cell in record.cells[:-1])
 
 
 def _split(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from paceq_cli.readers.text import BadInput
 
 # A title seldom has more lines, and the more rows are taken for one, the more a wrong guess would drop.
-_MOST_TITLE_ROWS = 8
+MOST_TITLE_ROWS = 8
 # A number, date, URL or e-mail address. A bare year is as likely to name a column.
 _DATA = re.compile(r"(?!(?:19|20)\d\d$)(?:[-+]?\d[\d.,:/ T-]*|\w+://\S+|[^\s@]+@[^\s@]+)")
 _TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -58,7 +58,7 @@ def find_header(records: Iterator[Record], layout: Layout) -> tuple[int, list[Re
     seen = list(islice(records, 2))
     if layout.header_row is not None or len(seen) < 2 or layout.column in seen[0].filled:
         return 0, seen
-    for position in range(1, _MOST_TITLE_ROWS + 1):
+    for position in range(1, MOST_TITLE_ROWS + 1):
         title, candidate = seen[:position], seen[position]
         width = len(candidate.filled)
         wider = width > max(len(record.filled) for record in title)
