@@ -1,5 +1,7 @@
 import contextlib
+import csv
 import datetime
+import io
 import json
 import os
 import re
@@ -60,8 +62,10 @@ def fifo(tmp_path):
     "text",
     [
         "\ufeff" + CLEAN,
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\r"),
+        'id,name\r\n007,Zoë\r\n8,"Bob,\nJr"\r\n',
+        'id,name\r007,Zoë\r8,"Bob,\nJr"\r',
+        'sep=;\r\nid;name\r\n007;Zoë\r\n8;"Bob,\nJr"\r\n',
+        'id,name\n007,Zoë\n\ufeff"id",name\n8,"Bob,\nJr"\n',
         CLEAN.rstrip(),
         'id;name\n007;Zoë\n8;"Bob,\nJr"\n',
         'id\tname\n007\tZoë\n8\t"Bob,\nJr"\n',
@@ -71,7 +75,7 @@ def fifo(tmp_path):
         ',id,name,\n,007,Zoë,\n,8,"Bob,\nJr",\n',
         'id,name\n007,Zoë\nid,name\n8,"Bob,\nJr"\n',
         "Customers\n" + CLEAN,
-        "Customers,\n" + CLEAN,
+        "Offices 2026,\n" + CLEAN,
         "Customers\nAs of March\n\n" + CLEAN,
         "# exported\n# by a script\n" + CLEAN,
         'Customers, March\n\nid;name\n007;Zoë\n8;"Bob,\nJr"\n',
@@ -81,6 +85,45 @@ def test_a_table_saved_another_way_gives_the_same_items(source, text):
     saved = source("a.CSV", text)
     assert list(saved) == ROWS
     assert saved.check() == (2, source("clean.csv", CLEAN).check().digest, ["id", "name"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(st.lists(st.text('\r\n\ufeff\u2028\x0c",;| é'), min_size=1, max_size=3), st.sampled_from(",;|\t"))
+def test_quoted_cells_arrive_unchanged(tmp_path_factory, cells, delimiter):
+    rows = [{"id": str(number), "text": cell} for number, cell in enumerate(cells)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["id", "text"], delimiter=delimiter, quoting=csv.QUOTE_ALL)
+    writer.writeheader()
+    writer.writerows(rows)
+    path = tmp_path_factory.getbasetemp() / "cells.csv"
+    path.write_bytes(text.getvalue().encode())
+    assert list(Source(str(path))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"open\n2\tplain\n3\t5"\n', {}),
+        ("a.tsv", 'text\tid\n"open\t1\nplain\t2\n5"\t3\n', {}),
+        ("a.tsv", 'a\tb\tc\n"open\t5"\tx\n1\t2\t3\n4\t5\t6\n', {}),
+        ("a.tsv", 'text\n"open\nplain\n5"\n', {}),
+        ("a.txt", 'id\ttext\n1\t"open\n2\tplain\n3\t5"\n', {"delimiter": "tab"}),
+    ],
+)
+def test_stray_quotes_in_tsv_do_not_join_cells_or_rows(source, name, text, options):
+    with pytest.raises(InvalidInput, match=r"line 2: .*--no-quotes.*--input-format csv --delimiter tab"):
+        source(name, text, **options).check()
+    assert source(name, text, no_quotes=True, **options).check().count == 3
+    assert '"' not in "".join(next(iter(source(name, text, format="csv", delimiter="tab"))).values())
+
+
+@pytest.mark.parametrize("above", [[], [["Cy", "", ""]]], ids=["first row", "second row"])
+def test_empty_cells_after_the_first_name_do_not_make_it_a_title(source, workbook, above):
+    rows = [["name", "", ""], *above, ["Ann", "red", "big"], ["Bob", "blue", "small"]]
+    for path in (source("a.csv", "\n".join(map(",".join, rows))).path, workbook({"Data": rows})):
+        with pytest.raises(InvalidInput, match=r"1: 'name' may be a title or the header.*else --header-row 1"):
+            Source(path).check()
+        assert list(Source(path, header_row=1))[-2] == {"name": "Ann", "column_2": "red", "column_3": "big"}
 
 
 def test_the_digest_follows_the_items_and_their_order(source):
@@ -104,6 +147,11 @@ def test_the_digest_follows_the_items_and_their_order(source):
         ("a.tsv", "name\nLee,Al\nWu,Bo\n", {}, [{"name": "Lee,Al"}, {"name": "Wu,Bo"}]),
         ("a.csv", "Staff\nlast,first\nWu,Bo\n", {"column": "last"}, [{"last": "Wu", "first": "Bo"}]),
         ("a.csv", "n,t\nx,a;b;c\ny,d;e;5\n", {}, [{"n": "x", "t": "a;b;c"}, {"n": "y", "t": "d;e;5"}]),
+        ("a.csv", "a;b,c,d\n1;2,5\n", {}, [{"a": "1", "b,c,d": "2,5"}]),
+        ("a.csv", 'a;"b,c,d"\n1;"2,5,6"\n', {}, [{"a": "1", "b,c,d": "2,5,6"}]),
+        ("a.tsv", 'a\tb\n"x\r\ny"\t"5"""\n', {}, [{"a": "x\r\ny", "b": '5"'}]),
+        ("a.tsv", 'a\tb\n"x\ty"\tz\n', {}, [{"a": "x\ty", "b": "z"}]),
+        ("a.txt", "a\rb\r", {}, ["a", "b"]),
         ("a.dat", "a:b\n1:2\n", {"delimiter": ":"}, [{"a": "1", "b": "2"}]),
         *((f"empty.{kind}", "", {}, []) for kind in ("txt", "jsonl", "json", "csv", "tsv")),
     ],
@@ -149,6 +197,8 @@ def test_what_is_ambiguous_names_its_place_and_an_option_settles_it(source, name
         ("a.json", "[1,\n" + "[" * 20_000 + "]" * 20_001, {}, "line 2: .*nested"),
         ("a.json", '[1,\n{"a":', {}, "line 2: .*cut short"),
         ("a.json", "[1,\n]", {}, "line 2: .*extra comma"),
+        ("a.jsonl", '{"a": NaN}', {}, "line 1: .*JSON has no NaN or Infinity"),
+        ("a.json", "[1,\n-Infinity]", {}, "line 2: .*JSON has no NaN or Infinity"),
         ("a.json", "[1 2]", {}, "line 1: .*expected a comma"),
         ("a.json", '{"rows": []}', {}, "line 1: expected a JSON array"),
         ("a.csv", CLEAN, {"column": "NAME"}, "did you mean 'name'"),
@@ -265,6 +315,29 @@ def test_a_workbook_gives_text_as_a_csv_would(workbook):
     path = workbook({"Data": rows, "Empty": [], "Lists": [["x"]]}, corner=(2, 1), hidden=["Lists"])
     expected = [{"a": "007", "b": "7", "c": "0.3", "d": "TRUE", "e": "2024-02-29"}]
     assert list(Source(path)) == list(Source(path, header_row=5)) == expected
+
+
+def test_a_workbook_keeps_errors_fractions_of_seconds_and_line_breaks(tmp_path):
+    path = str(tmp_path / "a.xlsx")
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("A1", ["error", "lap", "text"])
+        sheet.write_formula("A2", "=NA()", value="#N/A")
+        sheet.write_number("B2", 83.456 / 86400, book.add_format({"num_format": "[h]:mm:ss.000"}))
+        sheet.write_string("C2", " a\r\nb_x000D_ ")
+    assert list(Source(path)) == [{"error": "#N/A", "lap": "0:01:23.456", "text": " a\r\nb_x000D_ "}]
+
+
+def test_a_formula_that_was_never_worked_out_is_not_read_as_empty(tmp_path):
+    path = str(tmp_path / "a.xlsx")
+    with xlsxwriter.Workbook(path) as book:
+        for name, result in (("Saved", 2), ("Unsaved", "")):
+            sheet = book.add_worksheet(name)
+            sheet.write("A1", "sum")
+            sheet.write_formula("A2", "=1+1", value=result)
+    assert list(Source(path, sheet="Saved")) == [{"sum": "2"}]
+    with pytest.raises(InvalidInput, match="row 2: the formula in A2 has no saved result; open"):
+        Source(path, sheet="Unsaved").check()
 
 
 def test_several_sheets_need_a_choice(workbook):

@@ -9,10 +9,10 @@ from itertools import chain, islice, tee
 
 from paceq.values import MAX_BYTES
 from paceq_cli.readers.table import MOST_TITLE_ROWS, AmbiguousHeader, Layout, Record, find_header, without_blanks
-from paceq_cli.readers.text import BadInput, too_long
+from paceq_cli.readers.text import BOM, BadInput, too_long
 
 _DELIMITERS = ",;\t|"
-_EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\n?', re.IGNORECASE)
+_EXCEL_HINT = re.compile(rf'{BOM}?"?sep=([^"\r\n])"?\r?\n?', re.IGNORECASE)
 
 
 def delimited_records(
@@ -39,23 +39,42 @@ def delimited_records(
 
     if delimiter is None and tsv and header_with("\t"):
         delimiter = "\t"
-    best, *rivals = delimiter or _commonest(_separators(copy(lines), start, quotes), layout)
+    best, *rivals = [delimiter] if delimiter else _commonest(_separators(copy(lines), start, quotes), layout)
     header = header_with(best)
     if not (header or delimiter):
         # That separator was text in a row further down, so the first row is the header.
         best, *rivals = _commonest(islice(_separators(copy(lines), start, quotes), 1), layout)
         header = header_with(best)
     if header is None:
-        return _split(lines, start, delimiter or ("\t" if tsv else ","), quotes)
-    if tsv and not delimiter:
+        best = delimiter or ("\t" if tsv else ",")
+    elif tsv and not delimiter:
         raise BadInput(header.number, f"the header holds {best!r} and no tab; pick one of them with --delimiter")
-    if rivals:
+    elif rivals:
         raise BadInput(
             header.number, f"both {best!r} and {rivals[0]!r} could separate the cells; pick one with --delimiter"
         )
     # A header typed as `id, name` shows that the space belongs to the delimiter, and not to the cells.
-    spaced = layout.header_row != 0 and all(cell.startswith(" ") for cell in header.cells[1:])
-    return _split(lines, start, best, quotes, spaced=spaced)
+    spaced = header is not None and layout.header_row != 0 and all(cell.startswith(" ") for cell in header.cells[1:])
+    records = _split(lines, start, best, quotes, spaced=spaced)
+    if tsv and best == "\t":
+        return (_require_unjoined(record, len(header.cells) if header else 1) for record in records)
+    return records
+
+
+def _require_unjoined(record: Record, width: int) -> Record:
+    """Refuse a TSV row that two stray quotes may have made out of several cells or rows.
+
+    Spreadsheets quote TSV cells as in CSV, but many programs write quotes as ordinary text. What such quotes enclose
+    by accident holds a tab (if the table has several columns), and either spans lines or leaves its row too short.
+    """
+    text = "".join(record.cells)
+    if ("\t" in text or width == 1) and ("\n" in text or "\r" in text or len(record.cells) < width):
+        raise BadInput(
+            record.number,
+            "a quote that opens here would join several cells or rows into one; use --no-quotes if quotes are "
+            "ordinary text, or --input-format csv --delimiter tab if they enclose cells",
+        )
+    return record
 
 
 def _commonest(rows: Iterator[Counter[str]], layout: Layout) -> list[str]:
@@ -93,6 +112,8 @@ def _split(
         # Quoted line breaks let one row go on over any number of short lines.
         nonlocal size
         for line in lines:
+            if not size:  # Any row may start with a byte-order mark, since files joined by `cat` bring one each.
+                line = line.removeprefix(BOM)
             size += len(line)
             if size > MAX_BYTES:
                 raise BadInput(number, f"{too_long(number)}, or close the quote that opens here")

@@ -13,6 +13,7 @@ _SPACE = re.compile(rf"[ \t\r\n{BOM}]*+")
 _BARE = re.compile(r"[^\s,\]]*+")
 _IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _UP_TO_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|"{_IN_STRING.pattern}")*+', re.DOTALL)
+_NOT_A_NUMBER = re.compile(r"(?:^|[:,\[])\s*(?:NaN|-?Infinity)\s*(?:$|[,\]}])")
 _TRY_JSONL = "for one value a line, use --input-format jsonl"
 
 
@@ -51,6 +52,8 @@ def _parse(text: str, number: int, remedy: str = "") -> Any:
     except InvalidInput as error:
         if isinstance(error.__cause__, RecursionError):
             raise BadInput(number, f"the item is nested more than {MAX_DEPTH} deep") from None
+        if _NOT_A_NUMBER.search(text):
+            remedy = "; JSON has no NaN or Infinity, so write null or put it in quotes"
         raise BadInput(number, f"{error}{remedy}") from None
 
 

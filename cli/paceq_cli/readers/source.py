@@ -62,7 +62,9 @@ class Source:
         self.path = None if path == "-" else path
         self.name = "standard input" if self.path is None else self.path
         self.column = column
-        implied = "lines" if null else _BY_EXTENSION.get(extension(self.path), "csv" if delimiter else "lines")
+        self._delimiter = _valid_delimiter(delimiter)
+        by_delimiter = {None: "lines", "\t": "tsv"}.get(self._delimiter, "csv")
+        implied = "lines" if null else _BY_EXTENSION.get(extension(self.path), by_delimiter)
         self.format = format or implied
         if self.format not in FORMATS:
             raise InvalidInput(f"--input-format {format!r} is not one of {', '.join(FORMATS)}")
@@ -81,7 +83,6 @@ class Source:
                     f"leave it out, or use --input-format {'|'.join(formats)}"
                 )
         self._encoding = _valid_encoding(encoding or "utf-8")
-        self._delimiter = _valid_delimiter(delimiter)
         self._null, self._sheet, self._quotes = null, sheet, not no_quotes
         self._notify, self._notified = notify, set[str]()
         self.is_file = self.path is not None and _is_regular(self.path)

@@ -85,10 +85,9 @@ def _is_under_title(title: list[Record], candidate: Record, below: Record, colum
     data_below = any(map(_DATA.fullmatch, below.filled))
     first = title[0]
     if first.cells[0].strip() and all(len(record.filled) == 1 for record in title):
-        padded = all(len(record.cells) > 1 for record in title)
         sentence = len(first.cells[0].split()) > 2
         prose = all(cell.startswith(" ") for cell in candidate.cells[1:])
-        if padded or (not prose and (sentence or data_below)):
+        if not prose and (sentence or data_below):
             return True
     elif not data_below:
         return False  # A header with an unnamed column, such as the index that pandas writes.
@@ -123,7 +122,7 @@ def table_items(records: Iterator[Record], layout: Layout) -> Iterator[tuple[int
         elif complete and len(cells) == width:
             yield number, dict(zip(names, cells, strict=True))
         else:
-            if len(cells) < width:
+            if any(names[len(cells) :]):
                 layout.notify("some rows have fewer cells than the header; the missing cells are read as empty")
             yield number, _uneven_row(number, cells, names)
     if len(cells) > 1 and _TOTAL.fullmatch(cells[0].strip()):
@@ -138,7 +137,8 @@ def _names_in(header: Record, layout: Layout) -> list[str]:
             f"header, or --header-row {header.number} if this is it",
         )
     names = [cell.strip() for cell in header.cells]
-    while not names[-1]:
+    # Cells to the right of the last name may be a sign of the wrong header, unless the user chose it.
+    while layout.header_row is None and not names[-1]:
         names.pop()
     for name, count in Counter(name or _unnamed(index) for index, name in enumerate(names)).items():
         if count > 1:

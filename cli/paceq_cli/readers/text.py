@@ -40,16 +40,14 @@ def require_decoded(text: str, number: int, encoding: str) -> None:
 
 
 def read_lines(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
-    """Every line, blank ones too, with its ending as `\\n`."""
+    """Every line, blank ones too, exactly as it stands. A line ends with LF, CRLF or CR."""
     number = 1
-    with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+    with io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="") as text:
         try:
             while line := text.readline(MAX_BYTES + 1):
                 if len(line) > MAX_BYTES:
                     raise too_long(number)
-                if not line.isascii():
-                    require_decoded(line, number, encoding)
-                    line = line.removeprefix(BOM)  # On any line: files joined by `cat` bring one each.
+                require_decoded(line, number, encoding)
                 if "\0" in line:
                     raise BadInput(
                         number,
@@ -76,8 +74,10 @@ def read_chunks(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
 def line_items(stream: io.BufferedReader, encoding: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
     for number, line in enumerate(read_lines(stream, encoding), 1):
-        if line.strip():
-            yield number, line.removesuffix("\n")
+        # Any line may start with a byte-order mark, since files joined by `cat` bring one each.
+        text = line.removeprefix(BOM).rstrip("\r\n")
+        if text.strip():
+            yield number, text
 
 
 def null_items(stream: io.BufferedReader, encoding: str) -> Iterator[tuple[int, str]]:

@@ -2,21 +2,26 @@
 
 import datetime
 import io
+import posixpath
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import IO
+from xml.etree import ElementTree
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
 from paceq.errors import InvalidInput
 from paceq_cli.readers.table import Record, without_blanks
+from paceq_cli.readers.text import BadInput
 
 MAX_UNPACKED = 1 << 30
 MAX_CELLS = 30_000_000
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,3})(\d{1,10})"[^<>]*+(?<!/)>')
+# A cell with a formula and no value. With t="str", the formula's result is the empty text.
+_UNSAVED_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"(?![^<>]*t="str")[^<>]*+><f[^<]*+(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 
 
 def sheet_records(stream: io.BufferedReader, name: str | None, header_row: int | None) -> Iterator[Record]:
@@ -26,13 +31,16 @@ def sheet_records(stream: io.BufferedReader, name: str | None, header_row: int |
         _refuse_oversized(file)
         file.seek(0)
         sheet = _pick_sheet(CalamineWorkbook.from_filelike(file), name)
-    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        if sheet is not None:
+            _refuse_unsaved_formulas(file, sheet.name)
+    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ElementTree.ParseError) as error:
         raise InvalidInput(
             f"not a readable workbook ({error}); save it as .xlsx with no password, or correct --input-format"
         ) from None
     if sheet is None or sheet.start is None:
         return iter(())
-    rows = islice(enumerate(sheet.iter_rows(), 1), (header_row or 1) - 1, None)
+    rows: Iterator[tuple[int, Sequence[object]]]
+    rows = islice(enumerate(sheet.iter_rows(preserve_errors=True), 1), (header_row or 1) - 1, None)
     return without_blanks((number, [_as_text(cell) for cell in row]) for number, row in rows)
 
 
@@ -58,6 +66,37 @@ def _refuse_oversized(file: IO[bytes]) -> None:
                     f"a sheet reaches {last_column.decode()}{last_row}, which spans more than {MAX_CELLS:,} cells; "
                     "delete any stray cell out there, or save the sheet as CSV"
                 )
+
+
+def _refuse_unsaved_formulas(file: IO[bytes], sheet: str) -> None:
+    """Libraries such as openpyxl write formulas without working them out, and Calamine reads those cells as empty."""
+    with zipfile.ZipFile(file) as archive:
+        if (part := _part_of(archive, sheet)) is None:
+            return
+        with archive.open(part) as xml:
+            text = b""
+            while chunk := xml.read(1 << 20):
+                text = text[-50_000:] + chunk  # A formula of up to 8,192 characters may straddle two chunks.
+                if b"<f" in text and (found := _UNSAVED_FORMULA.search(text)):
+                    raise BadInput(
+                        int(found[2]),
+                        f"the formula in {(found[1] + found[2]).decode()} has no saved result; "
+                        "open the workbook in a spreadsheet program, and save it",
+                    )
+
+
+def _part_of(archive: zipfile.ZipFile, sheet: str) -> str | None:
+    """The name of the sheet's XML in the archive; None for a workbook that is not laid out as .xlsx files are."""
+    try:
+        book, links = (
+            ElementTree.XML(archive.read(f"xl/{name}")) for name in ("workbook.xml", "_rels/workbook.xml.rels")
+        )
+        entries = {entry.get("name"): entry.attrib for entry in book.iterfind("{*}sheets/*")}
+        link = {name.rpartition("}")[2]: value for name, value in entries[sheet].items()}["id"]
+        targets = {each.get("Id"): each.attrib["Target"] for each in links}
+        return archive.getinfo(posixpath.join("/xl", targets[link]).removeprefix("/")).filename
+    except KeyError:
+        return None
 
 
 def _column_number(letters: bytes) -> int:
@@ -87,12 +126,16 @@ def _listed(names: list[str]) -> str:
 def _as_text(cell: object) -> str:
     if isinstance(cell, str):
         return cell
+    if isinstance(cell, CellError):
+        return cell.value
     if isinstance(cell, bool):
         return "TRUE" if cell else "FALSE"
     if isinstance(cell, float):
         # Every number is stored as a float. Excel shows 15 digits; the rest is noise from its arithmetic.
         return str(int(cell)) if cell.is_integer() and abs(cell) < 1e18 else f"{cell:.15g}"
     if isinstance(cell, datetime.timedelta):
-        minutes, seconds = divmod(round(abs(cell.total_seconds())), 60)
-        return f"{'-' if cell.days < 0 else ''}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        seconds, milliseconds = divmod(round(abs(cell.total_seconds()) * 1000), 1000)
+        minutes, seconds = divmod(seconds, 60)
+        fraction = f".{milliseconds:03}" if milliseconds else ""
+        return f"{'-' if cell.days < 0 else ''}{minutes // 60}:{minutes % 60:02}:{seconds:02}{fraction}"
     return str(cell)
