@@ -9,6 +9,7 @@ import time
 import msgspec
 import pytest
 
+from commands import Shell
 from paceq.errors import Fail, InvalidInput
 from paceq_cli.nocode import Spec, spec_from_options
 from paceq_cli.nocode.arguments import arguments
@@ -49,9 +50,9 @@ def alive(pid_file):
         ("echo {//} {.}.png", "plain", [".", "plain.png"]),
         ("echo 'a | b'", "", ["a | b", ""]),
         (
-            "echo '{print $1}' '{{print}}' x{2} '${HOME}' {{}}",
+            "echo '{print $1}' '{{print}}' x{{2}} {{#}} x{2,3} '${HOME}' '${1}${#}' {{}}",
             5,
-            ["{print $1}", "{print}", "x{2}", "${HOME}", "{}", "5"],
+            ["{print $1}", "{print}", "x{2}", "{#}", "x{2,3}", "${HOME}", "${1}${#}", "{}", "5"],
         ),
         ("echo --name={name} {n}", {"name": "-x", "n": -1.5}, ["--name=-x", "-1.5"]),
         ("""echo '{"a": {"b": 1}}'""", {"c": [1]}, ['{"a": {"b": 1}}', '{"c":[1]}']),
@@ -78,6 +79,8 @@ def test_a_column_with_a_space_needs_no_quotes():
         ("env A=1 /bin/sh -ec 'echo {}'", None, "run as code"),
         ("awk '{print}'", (), "write {{print}}"),
         ("echo", ["a", "b"], "whole row"),
+        ("echo {1}", ["a", "b"], r"has \{1}, .*write \{\{1}} for the text"),
+        *((f"echo out{{{name}}}.png", None, "GNU parallel") for name in ("1", "-1", "2/.", "#", "%", "= s/a/b/ =")),
     ],
 )
 def test_bad_templates_are_refused_up_front(template, columns, message):
@@ -114,7 +117,40 @@ def test_a_failure_carries_the_end_of_standard_error():
 
 
 def test_input_is_empty_and_only_one_last_newline_is_dropped():
-    assert run("sh -c {}", "cat; echo noise >&2; printf 'a\\377\\n\\n'") == ["a\ufffd\n"]
+    assert run("sh -c {}", "cat; echo noise >&2; printf 'a\\r\\n\\n'") == ["a\r\n"]
+
+
+def test_output_that_is_not_text_fails_its_item():
+    with pytest.raises(Fail, match=r"not UTF-8 text.*write to a file"):
+        run("sh -c {}", "printf 'a\\377'")
+
+
+def test_a_failure_carries_both_streams():
+    with pytest.raises(CommandFailed, match=r"status 1: a warning\nthe findings$"):
+        run("sh -c {}", "echo the findings; echo a warning >&2; exit 1")
+
+
+def test_standard_error_is_shown_in_whole_lines(capsys):
+    run("sh -c {}", *(f"printf {name} >&2; sleep 0.05; printf ' warns\\n{name} ends' >&2" for name in "ab"))
+    assert sorted(capsys.readouterr().err.splitlines()) == ["a ends", "a warns", "b ends", "b warns"]
+
+
+def test_an_item_ends_with_its_command_and_what_that_left_running_goes_on(tmp_path, capsys):
+    gate = tmp_path / "gate"
+    os.mkfifo(gate)
+    shown = []
+
+    async def main():
+        async with open_runner(spec("sh -c {}")) as call:
+            assert await asyncio.wait_for(call(f"cat {gate} & echo started"), 20) == "started"
+            await asyncio.to_thread(gate.write_text, "late\n")
+            await asyncio.to_thread(until, lambda: shown.append(capsys.readouterr().err) or "late\n" in shown)
+
+    asyncio.run(main())
+
+
+def test_output_that_passes_through_a_filter_is_waited_for():
+    assert run("bash -c {}", "exec > >(sort); echo b; echo a") == ["a\nb"]
 
 
 def test_endless_output_is_stopped():
@@ -122,13 +158,28 @@ def test_endless_output_is_stopped():
         run("yes", "y", max_response="1KB")
 
 
-def test_a_command_does_not_inherit_ignored_signals():
+def test_a_run_shows_warnings_and_passes_on_no_ignored_signal(broker, spawn, tmp_path):
+    items = "echo careful >&2; echo fine\nkill -INT $$\nkill -PIPE $$\n"
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        with pytest.raises(CommandFailed, match="signal 2"):
-            run("sh -c {}", "kill -INT $$")
+        done = Shell(spawn, tmp_path)("run", "--exec", "sh -c {}", input=items)
     finally:
         signal.signal(signal.SIGINT, before)
+    assert done.values == ["fine", "CommandFailed", "CommandFailed"]
+    assert "careful\n" in done.err
+
+
+def test_commands_run_where_posix_spawn_cannot_start_a_session(monkeypatch):
+    """conda-forge builds Python against a C library that lacks the feature."""
+
+    def spawn_without_setsid(*args, setsid=False, **options):
+        if setsid:
+            raise NotImplementedError("posix_spawnp: setsid unavailable on this platform")
+        return real(*args, **options)
+
+    real = os.posix_spawnp
+    monkeypatch.setattr(os, "posix_spawnp", spawn_without_setsid)
+    assert run(f"{sys.executable} -Sc {{}}", "import os; print(os.getsid(0) == os.getpid())") == ["True"]
 
 
 def test_descriptors_are_neither_leaked_nor_passed_on():

@@ -1,7 +1,6 @@
 """The job behind `--exec`.
 
-It drives posix_spawn and the pipes itself: asyncio's subprocesses cost a thread each on Python 3.11,
-and would pass on the worker's ignoring of SIGINT.
+It does not use asyncio's subprocesses, which cost a thread each on Python 3.11 and wait for a command's pipes to close.
 """
 
 import asyncio
@@ -11,17 +10,18 @@ import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from typing import IO, Any
 
 from paceq.errors import Fail
 from paceq_cli.nocode import guard
 from paceq_cli.nocode.arguments import arguments
 from paceq_cli.nocode.specs import CommandSpec
+from paceq_cli.nocode.streams import Streams
 
 _GRACE = 1.0  # Seconds between SIGTERM and SIGKILL.
-_STDERR_KEPT = 2000  # Bytes, from the end, where programs say why they gave up.
-_RESET_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
+_POLL = 0.25  # Seconds between checks of whether a command has exited, while its pipes are open.
+_LAST_OUTPUT = 0.5  # Seconds that a filter, such as the `tee` of `exec > >(tee log)`, gets to finish after the command.
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.ENOEXEC, errno.E2BIG, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
@@ -35,113 +35,93 @@ class Runner:
     def __init__(self, spec: CommandSpec, guard_input: IO[bytes]) -> None:
         self._spec = spec
         self._guard_input = guard_input
-        self._environment = dict(os.environb)  # Reading os.environ for each command costs more than its pipes.
+        self._unclosed: set[Streams] = set()
 
     async def __call__(self, item: Any) -> str:
         argv = arguments(self._spec.words, item)
-        with ExitStack() as cleanup:
-            with ExitStack() as child_ends:
-                output = _Output(self._spec.max_response, cleanup, child_ends)
-                pid = self._spawn(argv, output)
-            try:
-                self._tell_guard(pid)
-                await output.closed
-                status = await _exit_status(pid)
-            except BaseException:
-                await _end(pid)
-                raise
-            finally:
-                with suppress(BrokenPipeError, ValueError):  # The guard is gone already.
-                    self._tell_guard(-pid)
+        streams = Streams(self._spec.max_response, self._unclosed)
+        process = _start(argv, streams)
+        try:
+            self._tell_guard(process.pid)
+            await _wait_for_output(process, streams)
+            if streams.is_over_limit:
+                raise Fail(f"the output is over {self._spec.max_response:,} bytes; raise --max-response")
+            status = await _exit_status(process)
+        except BaseException:
+            await _end(process)
+            raise
+        finally:
+            with suppress(BrokenPipeError, ValueError):  # The guard is gone already.
+                self._tell_guard(-process.pid)
+        said, output = streams.last_words(), streams.take_stdout()
         if status:
             ending = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
-            said = (output.stderr.strip() or output.stdout[-_STDERR_KEPT:].strip()).decode(errors="replace")
             raise CommandFailed(f"{argv[0]} {ending}: {said}" if said else f"{argv[0]} {ending}")
-        return output.stdout.decode(errors="replace").removesuffix("\n")
-
-    def _spawn(self, argv: list[str], output: "_Output") -> int:
-        streams = [
-            (os.POSIX_SPAWN_DUP2, output.stdout_end, 1),
-            (os.POSIX_SPAWN_DUP2, output.stderr_end, 2),
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        ]
         try:
-            return os.posix_spawnp(
-                argv[0], argv, self._environment, file_actions=streams, setsid=True, setsigdef=_RESET_SIGNALS
+            return output.decode().removesuffix("\n")
+        except UnicodeDecodeError:
+            raise Fail(
+                f"{argv[0]} succeeded, but its output is not UTF-8 text; "
+                "have it write to a file, or pass its output through iconv or base64"
+            ) from None
+
+    def close(self) -> None:
+        for streams in list(self._unclosed):
+            streams.close()
+
+    def _tell_guard(self, group: int) -> None:
+        self._guard_input.write(b"%d\n" % group)
+
+
+def _start(argv: list[str], streams: Streams) -> subprocess.Popen[bytes]:
+    with ExitStack() as child_ends:
+        child_ends.callback(os.close, stdout := streams.pipe(is_stdout=True))
+        child_ends.callback(os.close, stderr := streams.pipe(is_stdout=False))
+        try:
+            return subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
             )
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno not in _LASTING_ERRORS:
                 raise
             raise Fail(f"{argv[0]!r} cannot be started: {error}") from None
 
-    def _tell_guard(self, group: int) -> None:
-        self._guard_input.write(b"%d\n" % group)
+
+async def _wait_for_output(process: subprocess.Popen[bytes], streams: Streams) -> None:
+    """Wait until the pipes end, or until shortly after the command exits, since a child may hold them for ever."""
+    has_exited = False
+    while not (streams.finished.is_set() or has_exited):
+        has_exited = process.poll() is not None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_OUTPUT if has_exited else _POLL):
+                await streams.finished.wait()
 
 
-class _Output:
-    """Collects a command's two streams. `closed` is done when both have ended, or fails when there is too much."""
-
-    def __init__(self, limit: int, cleanup: ExitStack, child_ends: ExitStack) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._limit = limit
-        self._open = 2
-        self.closed: asyncio.Future[None] = self._loop.create_future()
-        self.stdout, self.stderr = bytearray(), bytearray()
-        self.stdout_end = self._pipe(self.stdout, cleanup, child_ends)
-        self.stderr_end = self._pipe(self.stderr, cleanup, child_ends)
-
-    def _pipe(self, buffer: bytearray, cleanup: ExitStack, child_ends: ExitStack) -> int:
-        ours, theirs = os.pipe()
-        child_ends.callback(os.close, theirs)
-        cleanup.callback(os.close, ours)
-        cleanup.callback(self._loop.remove_reader, ours)
-        self._loop.add_reader(ours, self._read, ours, buffer)
-        return theirs
-
-    def _read(self, pipe: int, buffer: bytearray) -> None:
-        chunk = os.read(pipe, 65536)
-        if not chunk:
-            self._loop.remove_reader(pipe)
-            self._open -= 1
-        if self.closed.done():  # The command is being ended; draining its pipes lets it clean up.
-            return
-        buffer += chunk
-        del self.stderr[:-_STDERR_KEPT]
-        if len(self.stdout) > self._limit:
-            self.closed.set_exception(Fail(f"the output is over {self._limit:,} bytes; raise --max-response"))
-        elif not self._open:
-            self.closed.set_result(None)
-
-
-async def _exit_status(pid: int) -> int:
+async def _exit_status(process: subprocess.Popen[bytes]) -> int:
     # A command's pipes close as it exits, so the first or second look nearly always finds it gone.
     delay = 0.0
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+    while (status := process.poll()) is None:
         await asyncio.sleep(delay)
         delay = min(delay * 2 or 0.001, 0.05)
-    return os.waitstatus_to_exitcode(ended[1])
+    return status
 
 
-async def _end(pid: int) -> None:
+async def _end(process: subprocess.Popen[bytes]) -> None:
     """End a command and its children, and return once the command has really stopped."""
-    guard.signal_group(pid, signal.SIGTERM)
-    exited = asyncio.ensure_future(_exit_status(pid))
+    guard.signal_group(process.pid, signal.SIGTERM)
+    exited = asyncio.ensure_future(_exit_status(process))
     try:
         await asyncio.wait([exited], timeout=_GRACE)
     finally:
-        guard.signal_group(pid, signal.SIGKILL)
+        guard.signal_group(process.pid, signal.SIGKILL)
     await asyncio.shield(exited)
 
 
 @asynccontextmanager
 async def open_runner(spec: CommandSpec) -> AsyncIterator[Runner]:
     """A process's Runner. Commands still running when this ends, or when the process dies, are killed."""
-    # posix_spawn closes nothing, and a command must not hold the pipes that the worker got from its supervisor.
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        if descriptor > 2:
-            with suppress(OSError):
-                os.set_inheritable(descriptor, False)
     argv = [sys.executable, "-I", "-S", guard.__file__]
     with subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, start_new_session=True) as process:
         assert process.stdin
-        yield Runner(spec, process.stdin)
+        with closing(Runner(spec, process.stdin)) as runner:
+            yield runner

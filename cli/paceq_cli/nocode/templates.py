@@ -63,6 +63,8 @@ PATH_EDITS: dict[str, Callable[[str], str]] = {
 }
 _BRACES = re.compile(r"\{\{(?P<doubled>[^{}]*)\}\}|(?P<dollar>\$?)\{(?P<name>[^{}]*)\}")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+# The placeholders of GNU parallel that paceq lacks: a column by number, the job's or slot's number, and Perl code.
+_UNSUPPORTED = re.compile(r"-?\d+(?:\.|/|//|/\.)?|[#%]|=.*=")
 # What counts as a column's name even if the input has none such. Other braces are the text of awk, JSON and the like.
 _NAMES = {
     "url": re.compile(r".+"),
@@ -91,13 +93,18 @@ def parse(text: str, place: Literal["url", "header", "body", "command"], option:
         parts.append(text[end : match.start()])
         end = match.end()
         if doubled is not None:
-            parts.append(match[0][1:-1] if field(doubled) else match[0])
+            parts.append(match[0][1:-1] if field(doubled) or _UNSUPPORTED.fullmatch(doubled) else match[0])
         elif dollar and _VARIABLE.fullmatch(name):
             # A command inherits the environment, and its `sh -c` script may expand the name itself.
             parts.append(match[0] if place == "command" else Secret(name))
         elif found := field(name):
             check(found, option, columns, takes_rows=place == "body")
             parts += [dollar, found]
+        elif not dollar and _UNSUPPORTED.fullmatch(name):
+            raise InvalidInput(
+                f"{option} has {match[0]}, a placeholder of GNU parallel that paceq lacks; "
+                f"use {{}} for the item or {{name}} for a column, or write {{{match[0]}}} for the text"
+            )
         else:
             parts.append(match[0])
     return tuple(part for part in (*parts, text[end:]) if part != "")
