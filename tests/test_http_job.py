@@ -1,18 +1,24 @@
 import asyncio
+import base64
 import gzip
 import json
+import os
 import socket
+import ssl
+import time
 import traceback
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from types import SimpleNamespace
 from urllib.parse import parse_qs, quote, unquote
 
 import click
 import msgspec
 import pytest
+import trustme
 from aiohttp import web
 from click.testing import CliRunner
 
+from commands import Shell
 from paceq.errors import Fail, InvalidInput, Throttled
 from paceq.refusals import classify
 from paceq_cli.nocode import Spec, nocode_options, spec_from_options
@@ -28,8 +34,14 @@ def token(monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
 
 
+@pytest.fixture(autouse=True)
+def no_proxy_of_the_machine(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
 @asynccontextmanager
-async def serve(reply=None):
+async def serve(reply=None, tls=None):
     """A loopback server that records its requests."""
     seen = []
 
@@ -44,9 +56,9 @@ async def serve(reply=None):
 
     runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=512, ssl_context=tls).start()
     try:
-        yield SimpleNamespace(url=f"http://127.0.0.1:{runner.addresses[0][1]}", seen=seen)
+        yield SimpleNamespace(url=f"http{'s' if tls else ''}://127.0.0.1:{runner.addresses[0][1]}", seen=seen)
     finally:
         await runner.cleanup()
 
@@ -127,6 +139,7 @@ def test_only_the_template_lets_a_value_choose_the_host(monkeypatch):
     assert url_for("https://{}.example.test/a", "acme") == "https://acme.example.test/a"
     assert url_for("{}/info?k=1", "https://example.test/a/?b=2#c") == "https://example.test/a/info?b=2&k=1"
     assert url_for("{url}", {"url": " https://example.test/a b?c=%26 "}) == "https://example.test/a%20b?c=%26"
+    assert url_for("{}", "https://bücher.test/x/..//a\tb") == "https://xn--bcher-kva.test//a%09b"
     monkeypatch.setenv("BASE", "https://example.test/v1/")
     assert url_for("${BASE}{}", "//other.test") == "https://example.test/v1/%2F%2Fother.test"
     for value in ["other.test/", "other.test#", "other.test?", "a@b", "a:b", ""]:
@@ -357,3 +370,177 @@ def test_a_redirected_post_is_repeated_only_if_nothing_acted_on_it(status, metho
 def test_a_redirect_that_leads_nowhere_fails(location):
     [error], _ = fetch("/{}", reply=lambda _: redirect(302, location))
     assert verdict(error) is Fail
+
+
+SIGNED = "/a%2Fb%7e%3A//c;v=1/%2E%2E/d?sig=x%2Fy%3A%2b%41&list=a|b[0]&rate=5%&&q=a+b"
+
+
+@pytest.mark.parametrize("way", ["item", "template", "absolute redirect", "relative redirect"])
+def test_a_url_is_sent_as_given(way):
+    async def main():
+        def reply(request):
+            if request.path != "/old":
+                return web.Response(text=request.raw_path)
+            return redirect(302, server.url + SIGNED if way == "absolute redirect" else SIGNED)
+
+        async with serve(reply) as server:
+            template = server.url + SIGNED if way == "template" else "{}"
+            async with client(template, headers=["X-Item: {}"]) as call:
+                return await call(server.url + (SIGNED if way == "item" else "/old") + "#part")
+
+    assert asyncio.run(main()) == SIGNED
+
+
+@pytest.mark.parametrize(
+    ("location", "path"),
+    [("next?s=%2F", "/a%2Fb/next?s=%2F"), ("?s=%3A", "/a%2Fb/old?s=%3A"), ("../é f#part", "/%C3%A9%20f")],
+)
+def test_a_relative_redirect_keeps_the_escapes_of_both_urls(location, path):
+    replies = iter([redirect(302, location), web.Response()])
+    assert fetch("/{}/old", ["a/b"], lambda _: next(replies))[1][1].path == path
+
+
+def test_a_request_without_a_body_claims_no_content_type():
+    assert "Content-Type" not in fetch("/{}", method="PUT")[1][0].headers
+
+
+def test_a_login_is_sent_as_utf_8():
+    async def main():
+        async with serve() as server, client(server.url.replace("//", "//zoë:пароль@") + "/{}") as call:
+            await call("x")
+            return server.seen[0].headers["Authorization"]
+
+    assert asyncio.run(main()) == "Basic " + base64.b64encode("zoë:пароль".encode()).decode()
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("image/png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"),
+        ("image/png; charset=ISO-8859-1", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"),
+        ("text/html", b"caf\xe9"),
+        ("text/html; charset=nonsense", b"caf\xe9"),
+        ("application/json", b'"caf\xe9"'),
+    ],
+)
+def test_a_reply_that_is_not_text_fails_and_says_how_to_save_it(kind, body):
+    [error], _ = fetch("/{}", reply=lambda _: web.Response(body=body, headers={"Content-Type": kind}))
+    assert verdict(error) is Fail
+    assert kind.partition(";")[0] in str(error) and "--exec 'curl " in str(error)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"headers": {"Link": "x" * 90_000}}, {"headers": {f"X-{n}": "x" for n in range(300)}}, {"reason": "x" * 9000}],
+    ids=["long", "many", "reason"],
+)
+def test_large_reply_headers_are_read(options):
+    assert fetch("/{}", reply=lambda _: web.Response(text="ok", **options))[0] == ["ok"]
+
+
+@pytest.mark.parametrize("method", ["POST", "GET"])
+def test_a_request_is_not_lost_to_the_end_of_a_servers_keep_alive(method):
+    """The worst timing: the server closes an idle connection just as the next request is on its way."""
+    keep_alive = 0.5
+
+    async def handle(reader, writer):
+        with closing(writer), suppress(asyncio.IncompleteReadError):
+            idle_since = None
+            while await reader.readuntil(b"\r\n\r\n"):
+                if idle_since and time.monotonic() - idle_since >= keep_alive:
+                    return
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+                idle_since = time.monotonic()
+
+    async def main():
+        server = await asyncio.start_server(handle, "127.0.0.1", 0)
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/{{}}"
+        async with server, client(url, method=method) as call:
+            first = await call("a")
+            await asyncio.sleep(keep_alive)
+            return first, await call("b")
+
+    assert asyncio.run(main()) == ("ok", "ok")
+
+
+@asynccontextmanager
+async def proxy(refusal=None):
+    """A loopback proxy that records each request's head. It answers plain requests itself, and tunnels to loopback."""
+    seen = []
+
+    async def copy(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def handle(reader, writer):
+        seen.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        method, target, _ = seen[-1].split(maxsplit=2)
+        if method == "CONNECT" and not refusal:
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", target.rpartition(":")[2])
+            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+        else:
+            writer.write(f"HTTP/1.1 {refusal or '200 OK'}\r\nConnection: close\r\n\r\nproxied".encode())
+            writer.close()
+
+    async with await asyncio.start_server(handle, "127.0.0.1", 0) as server:
+        yield SimpleNamespace(address=f"127.0.0.1:{server.sockets[0].getsockname()[1]}", seen=seen)
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_proxied"),
+    [
+        ({"http_proxy": "http://PROXY"}, True),
+        ({"HTTP_PROXY": "PROXY"}, True),
+        ({"ALL_PROXY": "http://PROXY"}, True),
+        ({"HTTPS_PROXY": "http://PROXY"}, False),
+        ({"http_proxy": "PROXY", "NO_PROXY": "example.test, 10.0.0.0/8"}, True),
+        ({"http_proxy": "PROXY", "NO_PROXY": "example.test, 127.0.0.1"}, False),
+        ({"http_proxy": "PROXY", "no_proxy": "127.0.0.0/8"}, False),
+        ({"http_proxy": "PROXY", "NO_PROXY": "*"}, False),
+    ],
+    ids=str,
+)
+def test_proxy_variables_are_followed(monkeypatch, variables, is_proxied):
+    async def main():
+        async with serve() as server, proxy() as between:
+            for name, value in variables.items():
+                monkeypatch.setenv(name, value.replace("PROXY", between.address))
+            async with client("{}") as call:
+                assert await call(server.url + SIGNED) == ("proxied" if is_proxied else {"ok": True})
+            assert [head.split()[1] for head in between.seen] == [server.url + SIGNED] * is_proxied
+
+    asyncio.run(main())
+
+
+def test_a_run_tunnels_https_through_the_proxy(broker, spawn, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+
+    async def main():
+        async with serve(tls=tls) as server, proxy() as between:
+            variables = {"HTTPS_PROXY": f"http://me:pw@{between.address}", "NO_PROXY": "example.test"}
+            environment = os.environ | variables | {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+            words = "run", "--http", server.url + "/{}", "-H", "X-Key: ${TOKEN}"
+            done = await asyncio.to_thread(Shell(spawn, tmp_path), *words, input="x", env=environment)
+            assert done.values == [{"ok": True}]
+            [head], [request] = between.seen, server.seen
+            assert head.startswith("CONNECT 127.0.0.1:") and "Basic bWU6cHc=" in head and "X-Key" not in head
+            assert "Proxy-Authorization" not in request.headers
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("scheme", "message"), [("http", "the proxy answered 407"), ("socks5", "https_proxy")])
+def test_a_proxy_that_cannot_be_used_is_not_gone_round(monkeypatch, scheme, message):
+    async def main():
+        async with serve() as server, proxy("407 Who are you") as between:
+            monkeypatch.setenv("https_proxy", f"{scheme}://me:hunter2@{between.address}")
+            async with client("{}", method="POST") as call:
+                return await attempt(call, server.url.replace("http", "https"))
+
+    error = asyncio.run(main())
+    assert verdict(error) is Fail
+    assert message in str(error) and "hunter2" not in str(error) and "taken effect" not in str(error)

@@ -13,12 +13,19 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from paceq.errors import Fail
+from paceq_cli.nocode.proxies import Proxies
 from paceq_cli.nocode.request import Request, RequestTemplate
 from paceq_cli.nocode.specs import HttpSpec
+from paceq_cli.nocode.url import url_as_given
 
 _IDEMPOTENT = {"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"}
 _REDIRECTS = {301, 302, 303, 307, 308}
 _MAX_REDIRECTS = 10
+_MAX_HEADER_SIZE = 100 * 1024  # Bytes in one line of a reply's head, as in curl.
+_MAX_HEADERS = 1000
+# Seconds for which a connection may be idle and still be reused. A server closes idle connections, seldom in under a
+# second. A request that crosses that closing is lost, yet looks just like one that was acted on and got no reply.
+_MAX_IDLE = 0.25
 _ERROR_READ = 16384  # Far more than is shown, so that a secret is whole when it is looked for.
 _ERROR_SHOWN = 500
 _HEADERS_FOR_ANY_ORIGIN = {"accept", "accept-encoding", "accept-language", "content-type", "range", "user-agent"}
@@ -54,6 +61,7 @@ class Client:
         self._template = RequestTemplate(spec)
         self._redactor = self._template.redactor
         self._session = session
+        self._proxies = Proxies()
         self._limit = spec.max_response
         self._send_once = spec.method not in _IDEMPOTENT and not spec.resend
 
@@ -74,6 +82,9 @@ class Client:
             if error.status == 429:
                 _connections.set(_connections.get() - 1)
             failure = error
+        except aiohttp.ClientHttpProxyError as error:  # Its own message quotes the proxy's URL.
+            message = f"the proxy answered {error.status} {self._excerpt(error.message)}"
+            failure = Fail(message) if error.status in (401, 403, 407) else ConnectionError(message)
         except Exception as error:
             kind = Fail if isinstance(error, ValueError | aiohttp.ClientSSLError) else ConnectionError
             failure = kind(self._redactor.text(f"{type(error).__name__}: {error}"))
@@ -86,8 +97,14 @@ class Client:
 
     async def _fetch(self, request: Request) -> Any:
         for _ in range(_MAX_REDIRECTS + 1):
+            sent = request.with_login_in_header()
             async with self._session.request(
-                request.method, request.url, headers=request.headers, data=request.body, allow_redirects=False
+                sent.method,
+                sent.url,
+                headers=sent.headers,
+                data=sent.body,
+                proxy=self._proxies.for_url(sent.url),
+                allow_redirects=False,
             ) as response:
                 if 200 <= response.status < 300:
                     return await self._value(response)
@@ -102,7 +119,17 @@ class Client:
         body = await _read(response, self._limit)
         if len(body) > self._limit:
             raise Fail(f"the reply is over {self._limit:,} bytes; raise --max-response")
-        text = _text(response, body)
+        try:
+            text = _text(response, body, "strict")
+        except UnicodeError:
+            text = None
+        # Some servers give every reply a charset such as Latin-1, in which any bytes decode. Text holds no NUL.
+        if text is None or "\0" in text:
+            kind, charset = self._excerpt(response.content_type), self._excerpt(response.charset or "UTF-8")
+            raise Fail(
+                f"the request succeeded, but its reply ({kind}) is not {charset} text; "
+                "to save such replies as files, use --exec 'curl -fsSLO URL' in place of --http URL"
+            )
         try:
             is_json = text and response.content_type.endswith(("/json", "+json"))
             return self._redactor.value(msgspec.json.decode(text.removeprefix("\ufeff")) if is_json else text)
@@ -114,7 +141,7 @@ class Client:
 
     def _error(self, response: aiohttp.ClientResponse, body: bytes) -> Exception:
         message = f"HTTP {response.status} {self._excerpt(response.reason or '')}".rstrip()
-        if excerpt := self._excerpt(_text(response, body)):
+        if excerpt := self._excerpt(_text(response, body, "replace")):
             message += f": {excerpt}"
         if response.status < 400:
             return Fail(message)
@@ -128,7 +155,7 @@ class Client:
     def _redirected(self, request: Request, status: int, location: str) -> Request:
         """The request to make next. aiohttp's own redirects would carry a header like X-Api-Key to any host."""
         method, old, headers, body = msgspec.structs.astuple(request)
-        url = old.join(URL(location))
+        url = url_as_given(location, old)
         refusal = f"HTTP {status} redirects to {self._excerpt(location)}"
         if url.scheme not in ("http", "https"):
             raise Fail(f"{refusal}, which is not an http:// or https:// URL")
@@ -165,18 +192,22 @@ async def _read(response: aiohttp.ClientResponse, limit: int) -> bytes:
     return b"".join(chunks)
 
 
-def _text(response: aiohttp.ClientResponse, body: bytes) -> str:
+def _text(response: aiohttp.ClientResponse, body: bytes, errors: str) -> str:
     try:
-        return body.decode(response.charset or "utf-8", "replace")
+        return body.decode(response.charset or "utf-8", errors)
     except LookupError:  # The server named a charset that does not exist.
-        return body.decode(errors="replace")
+        return body.decode(errors=errors)
 
 
 @asynccontextmanager
 async def open_client(spec: HttpSpec) -> AsyncIterator[Client]:
     """A process's Client. Concurrency and timeouts are the batch's business, so aiohttp's own are off."""
     async with aiohttp.ClientSession(
-        connector=_Connector(limit=0),
+        connector=_Connector(limit=0, keepalive_timeout=_MAX_IDLE),
+        max_line_size=_MAX_HEADER_SIZE,
+        max_field_size=_MAX_HEADER_SIZE,
+        max_headers=_MAX_HEADERS,
+        skip_auto_headers=["Content-Type"],  # aiohttp would give one to a POST or PUT that has no body.
         timeout=aiohttp.ClientTimeout(total=None),
         cookie_jar=aiohttp.DummyCookieJar(),  # One item's reply must not change another's request.
     ) as session:

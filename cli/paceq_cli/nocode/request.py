@@ -29,6 +29,15 @@ class Request(msgspec.Struct):
     def __repr__(self) -> str:  # Error reporters print local variables.
         return f"<{self.method} request>"
 
+    def with_login_in_header(self) -> "Request":
+        """The request as it is sent. aiohttp would encode a URL's login as Latin-1, where curl uses UTF-8."""
+        if not (self.url.user or self.url.password):
+            return self
+        headers = self.headers
+        if not any(name.lower() == "authorization" for name, _ in headers):
+            headers = [*headers, ("Authorization", f"Basic {_login(self.url)}")]
+        return Request(self.method, self.url.with_user(None), headers, self.body)
+
 
 class RequestTemplate:
     """Raises InvalidInput for a spec that no item could make a request of."""
@@ -46,8 +55,7 @@ class RequestTemplate:
         if (origin := self._url.origin) and (origin.user or origin.password):
             if any(name.lower() == "authorization" for name, _ in spec.headers):
                 raise InvalidInput("--http has a login, and --header an Authorization; give one of them")
-            login = f"{origin.user or ''}:{origin.password or ''}"
-            secrets[base64.b64encode(login.encode("latin-1", "replace")).decode()] = "LOGIN"
+            secrets[_login(origin)] = "LOGIN"
         self.redactor = Redactor(secrets)
 
     def render(self, item: Any) -> Request:
@@ -58,6 +66,10 @@ class RequestTemplate:
         except UnicodeError:
             pass  # The error holds the text, secrets included, so it must not become the context of the next.
         raise Fail("the item is not valid Unicode")
+
+
+def _login(url: URL) -> str:
+    return base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
 
 
 def _join(pieces: Pieces, item: Any) -> str:

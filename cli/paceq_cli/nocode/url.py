@@ -1,8 +1,9 @@
 """From an `--http` template to an item's URL, with each value held to the place where it lands."""
 
 import re
+import string
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from yarl import URL
 
@@ -12,7 +13,6 @@ from paceq_cli.nocode.templates import MARK, Field, Secret, Template, fields, un
 _SHAPE = re.compile(rf"({MARK}|https?://[^/?]+)(/[^?]*)?(?:\?(.*))?", re.IGNORECASE | re.DOTALL)
 _BEFORE_PATH = re.compile(r"([^/?]*://)?[^/?]*")
 _HOST = re.compile(r"[\w.:-]+")
-_URL_SYNTAX = "%/:@!$&'()*+,;=?[]"
 
 
 class UrlTemplate:
@@ -30,8 +30,8 @@ class UrlTemplate:
         login, at, host = ("" if self._whole else start).rpartition("@")
         self._login = unmark(login + at, pending)
         self._host = unmark(host, pending)
-        self._segments = [unmark(_quote_text(segment), pending) for segment in path.split("/")[1:]]
-        self._query = unmark(_quote_text(query), pending)
+        self._segments = [_quote_template(segment, pending) for segment in path.split("/")[1:]]
+        self._query = _quote_template(query, pending)
         sample = None if self._whole else _http_url(start.replace(MARK, "1"))
         if not (self._whole or sample):
             raise InvalidInput("--http has no valid host and port; write it like https://example.com:8443/users/{}")
@@ -48,7 +48,7 @@ class UrlTemplate:
             if not (url := _http_url(text)):
                 subject = repr(text[:100]) if self._whole else "the host that the item gives"
                 raise Fail(f"{subject} is not a valid http:// or https:// URL")
-            start, _, own_query = str(url.with_fragment(None)).partition("?")
+            start, _, own_query = str(url).partition("?")
             start = start.rstrip("/") if path else start
             query = "&".join(filter(None, (own_query, query)))
         # Told that it is encoded, yarl leaves the escapes as they are.
@@ -75,16 +75,40 @@ def _marked(template: Template) -> str:
     return text
 
 
+def url_as_given(text: str, base: URL | None = None) -> URL:
+    """The URL that `text` names, relative to `base`. Raises ValueError if it is none.
+
+    The escapes of its path and query stay as they are, since a signature may cover them. yarl alone would decode some.
+    As with curl, the fragment is dropped, and the segments `.` and `..` are resolved.
+    """
+    given = urlsplit(re.sub(r"[\t\r\n]", lambda found: quote(found[0]), text))  # urlsplit would drop these.
+    path, query = _quote_text(given.path), _quote_text(given.query)
+    if base is None or given.netloc or given.scheme not in ("", base.scheme):
+        origin = URL(f"{given.scheme or (base.scheme if base else '')}://{given.netloc}")
+    else:
+        origin = base
+        if not path:
+            path, query = base.raw_path, query or base.raw_query_string
+        elif not path.startswith("/"):
+            path = f"{base.raw_path.rpartition('/')[0]}/{path}"
+    return origin.join(URL.build(path=path or "/", query_string=query, encoded=True))
+
+
 def _http_url(text: str) -> URL | None:
     try:
-        url = URL(text)
+        url = url_as_given(text)
         return url if url.scheme in ("http", "https") and url.host and url.port and " " not in url.host else None
     except ValueError:
         return None
 
 
 def _quote_text(text: str) -> str:
-    return quote(text, safe=_URL_SYNTAX + MARK)
+    """Escape only what a request cannot carry: spaces, control codes, and whatever is outside ASCII."""
+    return quote(text, safe=string.punctuation, errors="surrogateescape")
+
+
+def _quote_template(text: str, pending: list[Field]) -> tuple[str | Field, ...]:
+    return tuple(_quote_text(part) if isinstance(part, str) else part for part in unmark(text, pending))
 
 
 def _fill(parts: tuple[str | Field, ...], item: Any) -> str:
