@@ -14,10 +14,11 @@ from dramatiq.errors import QueueJoinTimeout
 from dramatiq.middleware import default_middleware
 
 from paceq import messages
+from paceq.call_options import FOLLOW_UPS
 from paceq.context import running
 from paceq.errors import BacklogFull, InvalidInput
 from paceq.middleware import RateLimit
-from paceq.policy import DAY, Policy, parse_when_full
+from paceq.policy import KEEP_FAILED, Policy, parse_when_full
 from paceq.results import ResultBackend
 from paceq.signature import Signature
 from paceq.store import Store, pack
@@ -143,14 +144,16 @@ class Broker(dramatiq.Broker):
         payload = messages.encode(message, converts)
         costs: list[float] = []
         if policy is None:
-            send = Send(Route(queue, message.actor_name, 0, 7 * DAY, unresolved=True), delay=delay)
+            send = Send(Route(queue, message.actor_name, 0, KEEP_FAILED, unresolved=True), delay=delay)
         else:
             send = Send(policy.route(queue), delay=delay, max_pending=policy.max_pending)
             if policy.varies or policy.unique:
                 fields = messages.decode(payload, converts)
                 arguments = tuple(fields["args"]), fields["kwargs"]
                 send.keys, costs = policy.weigh(arguments)
-                send.unique = policy.unique and policy.unique_key(arguments)
+                if policy.unique and not any(map(message.options.get, FOLLOW_UPS)):
+                    sender = running.get()
+                    send.unique, send.sender = policy.unique_key(arguments), sender.id if sender else None
         if (priority := message.options.get("priority")) is not None:
             if not (isinstance(priority, int | float) and is_amount(abs(priority))):
                 raise InvalidInput(f"priority {priority!r} is not a number; lower ones run first")
@@ -164,7 +167,8 @@ class Broker(dramatiq.Broker):
         if not (job_id := self.store.send(send, entry, address)):
             return None
         if job_id != message.message_id:
-            message = message.copy(message_id=job_id)
+            # Changed in place, because Dramatiq's groups and pipelines read results through the message that they gave.
+            object.__setattr__(message, "message_id", job_id)
         self._emit_enqueue(self.emit_after, message, delay)
         return message
 

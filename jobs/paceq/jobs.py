@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 import dramatiq
 from dramatiq import Message
 
-from paceq import messages
+from paceq import call_options, messages
 from paceq.batch import Batch, submit
 from paceq.broker import Broker, current_broker, followers
 from paceq.errors import InvalidInput
@@ -24,12 +24,6 @@ R = TypeVar("R")
 
 # Dramatiq's own, 20 retries from 15 s to a week, would keep a batch open for a month.
 _DEFAULTS = {"max_retries": 3, "min_backoff": 1000, "max_backoff": 600_000}
-
-# Dramatiq takes any option for a message. With these, a job would start at once and under no limit, and say nothing.
-_NOT_FOR_ONE_CALL = dict.fromkeys(("countdown", "eta"), "pass delay=timedelta(...)") | dict.fromkeys(
-    ("rate", "burst", "concurrency", "limits"), "give it to @paceq.job"
-)
-_SPELLINGS = {"retries": "max_retries", "timeout": "time_limit", "queue": "queue_name", "name": "actor_name"}
 
 
 class Job(dramatiq.Actor[P, R]):
@@ -55,6 +49,13 @@ class Job(dramatiq.Actor[P, R]):
     def broker(self, broker: Broker) -> None:
         self._broker = broker
 
+    def message_with_options(
+        self, *, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, **options: Any
+    ) -> Message[R]:
+        call_options.check_names(options, self.broker.actor_options)
+        queue = call_options.check_queue(options.pop("queue_name", None) or self.queue_name)
+        return super().message_with_options(args=args, kwargs=kwargs, **options).copy(queue_name=queue)
+
     def send_with_options(
         self,
         *,
@@ -74,11 +75,12 @@ class Job(dramatiq.Actor[P, R]):
         options: dict[str, Any],
     ) -> tuple[Message[R], int | None]:
         self.signature.check(args, kwargs or {})
-        if options and (name := min(options.keys() & _NOT_FOR_ONE_CALL, default=None)):
-            raise InvalidInput(f"{name} is not an option of one call; {_NOT_FOR_ONE_CALL[name]}")
-        options = options and self.message_with_options(**options).options  # it turns callbacks into names
+        queue = self.queue_name
+        if options:
+            checked = self.message_with_options(**options)
+            queue, options = checked.queue_name, checked.options
         job_id = messages.new_id(self.broker.store.namespace)
-        message: Message[R] = Message(self.queue_name, self.actor_name, args, kwargs or {}, options, job_id)
+        message: Message[R] = Message(queue, self.actor_name, args, kwargs or {}, options, job_id)
         return message, delay // timedelta(milliseconds=1) if isinstance(delay, timedelta) else delay
 
     async def asend(self, *args: P.args, **kwargs: P.kwargs) -> Message[R]:
@@ -199,9 +201,7 @@ def job(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     broker = broker or current_broker()
     known = {"actor_name", "queue_name", "priority", *broker.actor_options}
     if name := min(options.keys() - known, default=None):
-        from difflib import get_close_matches
-
-        close = next(iter(get_close_matches(_SPELLINGS.get(name, name), known)), None)
+        close = "actor_name" if name == "name" else call_options.closest_option(name, known)
         remedy = f"did you mean {close}?" if close else "if a middleware defines it, add that to the broker first"
         raise InvalidInput(f"{name} is not an option of a job; {remedy}")
     return dramatiq.actor(actor_class=make, broker=broker, **options)(fn)

@@ -21,6 +21,7 @@ OPTIONS = {"rate", "burst", "concurrency", "limits", "setup", "keep", "unique", 
 OPTIONS |= {"cron", "timezone", "store_results", "result_ttl"}
 
 DAY = 86400.0
+KEEP_FAILED = 14 * DAY  # a job that did not succeed must still be there when someone is back from a holiday
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -93,9 +94,7 @@ class Policy:
         return self._route(queue, self._distinct([*self.specs, *own]) or [LimitSpec(name=f"batch:{name}")])
 
     def _route(self, queue: str, specs: list[LimitSpec]) -> Route:
-        # Dramatiq keeps dead messages for a week.
-        keep = self.keep or (DAY if self.signature else 7 * DAY)
-        return Route(queue, self.actor.actor_name, self.actor.priority, keep, specs)
+        return Route(queue, self.actor.actor_name, self.actor.priority, self.keep or KEEP_FAILED, specs)
 
     def weigh(self, arguments: Arguments) -> tuple[list[str] | None, list[float]]:
         """Return a call's keys and costs, in the order of the job's limits. `arguments` are as they arrive."""

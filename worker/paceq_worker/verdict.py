@@ -129,6 +129,8 @@ def move(attempt: Attempt) -> None:
     report = _report(attempt, "moved", pack(msgspec.structs.replace(attempt.entry, costs=costs)))
     # A job sent under an alias keeps it: the store counts unfinished jobs by that name.
     report.route, report.keys = msgspec.structs.replace(route, actor=attempt.claim.route.actor), keys
+    if not header and (priority := attempt.options.get("priority")) is not None:
+        report.route.priority = priority
 
 
 def describe(error: BaseException) -> Error:

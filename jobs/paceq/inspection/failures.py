@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 
 from paceq import values
@@ -48,13 +47,15 @@ def page(store: Store, actor: str | None, within: float | None, count: int, curs
             return FailedPage(jobs, cursor)
 
 
-def ids(store: Store, actor: str | None, within: float | None) -> Iterator[list[str]]:
-    """Newest first, so a job that is retried and fails again meanwhile does not come twice."""
-    found, cursor = views.failed(store, _STEP, actor, within, None)
-    yield [finished.entry.id for finished in found]
-    while cursor:
+def ids(store: Store, actor: str | None, within: float | None) -> list[str]:
+    """In the order in which the jobs were sent, which is the order in which to run them again."""
+    sent: list[tuple[float, str]] = []
+    cursor = None
+    while True:
         found, cursor = views.failed(store, _STEP, actor, within, cursor)
-        yield [finished.entry.id for finished in found]
+        sent += [(finished.entry.since, finished.entry.id) for finished in found]
+        if cursor is None:
+            return [id for _, id in sorted(sent)]
 
 
 def of_batch(store: Store, name: str) -> list[Failure]:

@@ -92,8 +92,8 @@ class Inspector:
     def control_failed(
         self, action: Literal["retry", "delete"], actor: str | None = None, since: float | str | None = None
     ) -> int:
-        """Retry or delete every single job that `failed` would list. Returns how many."""
-        return sum(self._store.control_jobs(action, ids)[1] for ids in failures.ids(self._store, actor, _within(since)))
+        """Retry or delete every single job that `failed` would list, oldest first. Returns how many."""
+        return self._store.control_jobs(action, failures.ids(self._store, actor, _within(since)))[1]
 
     def failure_groups(self, batch: str | None = None) -> list[model.FailureGroup]:
         """Failures by error, commonest first: a batch's first 100, or the last 500 single jobs and 20 batches."""

@@ -88,6 +88,7 @@ class Send(Record):
     keys: list[str] | None = None
     delay: float | None = None
     unique: str | None = None
+    sender: str | None = None  # with `unique`: the id of the job that is sending, which is no twin of this one
     max_pending: int | None = None
 
 

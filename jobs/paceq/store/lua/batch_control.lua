@@ -19,6 +19,6 @@ elseif batch.streamed then
     "batch '%s' belongs to a run or a map, which keeps its results itself; use --retry-failed", batch.name))
 end
 local again = batch.failed - (batch.stand_ins or 0) + batch.cancelled
-  + (batch.sweeping and batch.waiting + batch.delayed or 0)
+  + (batch.sweeping and batch.waiting + batch.delayed or 0) + (batch.stopped == 'cancelled' and batch.running or 0)
 if again > 0 or (batch.stopped and not batch.ended) then batches.reopen(batch) end
 return {changed = again}

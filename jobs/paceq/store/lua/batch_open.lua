@@ -4,7 +4,7 @@
 -- Takes: batch (a `NewBatch` of records.py), with its header and any callback's entry as blobs.
 -- Gives: an `Opened`.
 
-local new = args.batch
+local new, header, callback = args.batch, next_blob(), next_blob()
 local batch, _, expired = batches.find(new.name)
 if expired then batches.delete(expired) end
 if batch and batch.identity ~= new.identity then
@@ -19,9 +19,14 @@ if not batch then
   batch.created, batch.streak, batch.strikes = now, 0, 0
   call('HSET', keys.names, batch.name, batch.id)
   call('DEL', keys.gone(batch.name))
-  call('HSET', keys.headers, batch.id, next_blob())
-  if batch.on_done then call('HSET', keys.headers, batch.id .. ':on_done', next_blob()) end
+  call('HSET', keys.headers, batch.id, header)
 end
-batch.writer, batch.heard, batch.abandoned = new.id, now, nil
+if new.on_done then
+  local has_missed_it = batch.ended and not batch.on_done
+  batch.on_done = new.on_done
+  call('HSET', keys.headers, batch.id .. ':on_done', callback)
+  if has_missed_it then batches.call_back(batch) end
+end
+batch.writer, batch.heard, batch.abandoned, batch.called_back = new.id, now, nil, nil
 batches.touch(batch)
 return {id = batch.id, total = batch.total, digest = batch.digest, sealed = batch.sealed}

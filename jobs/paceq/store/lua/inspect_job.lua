@@ -16,14 +16,8 @@ local view = {
   progress = note.progress, cancelling = note.cancelled,
   ahead = call('ZRANK', keys.waiting(lane_id), id) or nil, due = tonumber(call('ZSCORE', keys.later(lane_id), id)),
 }
-local packed = call('HGET', keys.entries, id)
-for _, lease in ipairs(packed and {} or call('HKEYS', keys.leases)) do
-  packed = call('HGET', keys.held(lease), lane_id .. id)
-  if packed then
-    view.worker = lease
-    break
-  end
-end
+local packed
+packed, view.worker = singles.entry(id)
 if args.entry and packed then attach(packed) end
 view.attempts = packed and entries.read(packed).attempts or 0
 return view

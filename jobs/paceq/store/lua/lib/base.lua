@@ -32,6 +32,7 @@ end
 local auto, batches, buckets, claim, entries, finish, gates, inbox = {}, {}, {}, {}, {}, {}, {}, {}
 local jobs, lanes, leases, limits, rate, singles, throttle, timers = {}, {}, {}, {}, {}, {}, {}, {}
 local memory, tickets = {}, {}
+local trials, twins = {}, {}
 
 local blobs_read, attached
 each_call(function() blobs_read, attached = 1, {} end)

@@ -31,9 +31,13 @@ function batches.is_running(id)
   return batch and not batch.stopped
 end
 
+local function producer_given_up_at(batch)
+  return max(batch.heard + SILENCE, leases.patient_until(batch.heard, SILENCE))
+end
+
 function batches.is_abandoned(batch)
   if batch.sealed then return false end
-  return batch.abandoned or now > max(batch.heard + SILENCE, leases.patient_until(batch.heard, SILENCE))
+  return batch.abandoned or now >= producer_given_up_at(batch)
 end
 
 -- Has `review` look at the batch when the script ends.
@@ -86,18 +90,17 @@ function batches.record(id, state, ids, list, results)
   batches.touch(batch)
 end
 
-local function call_back(batch)
-  local callback = call('HGET', keys.headers, batch.id .. ':on_done')
-  if callback then
-    -- A batch that is retried ends again, and that callback is a new job.
-    local entry = entries.read(callback)
-    entry.since = now
-    singles.send(batch.on_done, entries.write(entry))
+-- Sends the batch's `on_done`, once for each time that it ends.
+function batches.call_back(batch)
+  if batch.on_done and not batch.called_back then
+    singles.follow_up(batch.on_done, call('HGET', keys.headers, batch.id .. ':on_done'))
+    -- A batch whose submit stopped half way never counts as ended, so this marks that its ending was told.
+    batch.called_back = not batch.sealed or nil
   end
 end
 
 function batches.delete(batch, token)
-  if not batch.ended then call_back(batch) end
+  if not batch.ended then batches.call_back(batch) end
   batches.stop(batch, 'cancelled')
   batch.deleted = true
   call('HDEL', keys.names, batch.name)
@@ -110,7 +113,7 @@ end
 
 -- Has the batch's timer queue its failed and cancelled items again, a step at a time.
 function batches.reopen(batch)
-  batch.requeue_from, batch.ended = 0, nil
+  batch.requeue_from, batch.ended, batch.called_back = 0, nil, nil
   call('PERSIST', keys.outcomes(batch.id))
   call('PERSIST', keys.failed(batch.id))
   batches.touch(batch)
@@ -177,12 +180,15 @@ end
 local function review(batch)
   if batch.sealed and not batch.ended and not batch.deleted and batches.is_drained(batch) then
     batch.ended = now
-    call_back(batch)
+    batches.call_back(batch)
     if not batch.streamed then
       call('PEXPIRE', keys.outcomes(batch.id), milliseconds(batch.keep))
       call('PEXPIRE', keys.failed(batch.id), milliseconds(batch.keep))
     end
   end
+  -- A batch that was stopped before it was sealed is over once its producer has gone too.
+  local awaits_producer = batch.stopped and not (batch.sealed or batch.deleted) and batches.is_drained(batch)
+  if awaits_producer and batches.is_abandoned(batch) then batches.call_back(batch) end
   relist(batch)
   inbox.notify('batch:' .. batch.id, function(wanted)
     return batch.ended or batch.deleted or wanted == 'any' or call('HEXISTS', keys.outcomes(batch.id), wanted) == 1
@@ -190,6 +196,7 @@ local function review(batch)
   end)
 
   local due = (batch.sweeping or batch.requeue_from) and now or not batch.deleted and expiry(batch)
+  if awaits_producer and batch.on_done and not batch.called_back then due = min(due, producer_given_up_at(batch)) end
   if due then timers.set('batch', batch.id, due) else timers.clear('batch', batch.id) end
   if batch.deleted and not batch.sweeping then db.batches:drop(batch.id) end
 end

@@ -5,7 +5,18 @@ local verdicts = {}
 local function conclude(lane, report, list, blobs)
   jobs.conclude(lane, report.verdict, report.ids, list, blobs, report.keep)
 end
-verdicts.succeeded, verdicts.failed, verdicts.cancelled = conclude, conclude, conclude
+verdicts.succeeded, verdicts.failed = conclude, conclude
+
+-- A retry may have taken the cancel back while the job was stopping. It then runs again.
+function verdicts.cancelled(lane, report, list, blobs)
+  local stands
+  if lane.batch then
+    stands = not batches.is_running(lane.batch)
+  else
+    stands = (db.notes:get(report.ids[1]) or {}).cancelled
+  end
+  if stands then conclude(lane, report, list, blobs) else jobs.queue(lane, list, true) end
+end
 
 -- Another attempt: its blob is the new entry.
 function verdicts.retry(lane, report, _, blobs)
@@ -77,5 +88,5 @@ function finish.apply(lease, report)
   end
   inform_limits(lane, report, list)
   verdicts[report.verdict](lane, report, list, blobs)
-  for i, send in ipairs(report.sends or {}) do singles.send(send, outbox[i]) end
+  for i, send in ipairs(report.sends or {}) do singles.follow_up(send, outbox[i]) end
 end

@@ -31,17 +31,31 @@ function singles.forget_outcome(id)
   return call('DEL', keys.done(id)) == 1
 end
 
--- Stores a new job (a `Send` of records.py). Returns its id, or that of the job which stands for it.
+-- The entry of an unfinished job and, if it is running, the id of the lease that holds it.
+function singles.entry(id)
+  local packed = call('HGET', keys.entries, id)
+  if packed then return packed end
+  local field = call('HGET', keys.jobs, id) .. id
+  for _, lease_id in ipairs(call('HKEYS', keys.leases)) do
+    packed = call('HGET', keys.held(lease_id), field)
+    if packed then return packed, lease_id end
+  end
+end
+
+local function store(send, packed)
+  jobs.queue(lanes.open(gates.open(send.route), nil, send.keys), {packed}, false, send.delay)
+end
+
+-- Stores a producer's job (a `Send` of records.py). Returns its id, or that of the job which stands for it.
+-- Returns nil if the job's backlog is full.
 function singles.send(send, packed)
   local entry = entries.read(packed)
-  if call('HEXISTS', keys.jobs, entry.id) == 1 then return entry.id end
+  local given_id = entry.id
+  local twin = twins.find(send, entry)
+  if twin then return twin end
   local done = call('GET', keys.done(entry.id))
   -- The same send again, after a lost reply, has the same time. Any other is meant to run again.
   if done and entries.of_finished(done).since == entry.since then return entry.id end
-  if send.unique then
-    local existing = call('HGET', keys.unique, send.unique)
-    if existing then return existing end
-  end
   local actor = send.max_pending and db.actors:get(send.route.actor)
   if actor and actor.pending >= send.max_pending then
     actor.awaited = true
@@ -49,32 +63,45 @@ function singles.send(send, packed)
     return nil
   end
   if done then singles.forget_outcome(entry.id) end
-  if send.unique then
-    call('HSET', keys.unique, send.unique, entry.id)
-    singles.note(entry.id).unique = send.unique
-  end
-  jobs.queue(lanes.open(gates.open(send.route), nil, send.keys), {packed}, false, send.delay)
+  if send.unique then twins.take_key(entry.id, send.unique) end
+  store(send, entry.id == given_id and packed or entries.write(entry))
   return entry.id
+end
+
+-- Stores what the end of a job or batch sends on, such as a callback or the next step of a pipeline. That is always
+-- a job in its own right: it is neither merged nor refused. One message may be the callback of many, so it keeps its
+-- id only if no unfinished or failed job has that.
+function singles.follow_up(send, packed)
+  local entry = entries.read(packed)
+  entry.since = now + (send.delay or 0)
+  while call('HEXISTS', keys.jobs, entry.id) == 1 or call('ZSCORE', keys.failures, entry.id) do twins.rename(entry) end
+  call('DEL', keys.done(entry.id))
+  store(send, entries.write(entry))
+end
+
+-- What is stored after an outcome, for a retry to go by. It ends with its own length.
+local function origin_of(gate, unique)
+  local origin = cmsgpack.pack({
+    queue = gate.queue, actor = gate.actor, priority = gate.priority, keep = gate.keep, ended = now, unique = unique,
+  })
+  return origin .. struct.pack('>BI4', 0xce, #origin)
 end
 
 function singles.record(gate, state, ids, list, results, keep)
   keep = keep or gate.keep
   local ttl, watches, stored = milliseconds(keep), {}, {}
-  local origin = cmsgpack.pack({
-    queue = gate.queue, actor = gate.actor, priority = gate.priority, keep = gate.keep, ended = now,
-  })
-  local ending = origin .. struct.pack('>BI4', 0xce, #origin)
+  local origin = origin_of(gate)
   db.notes:preload(ids)
   for i, id in ipairs(ids) do
     local note = db.notes:get(id)
     if note then
-      if note.unique then call('HDEL', keys.unique, note.unique) end
+      if note.unique then twins.release_key(id, note.unique) end
       db.notes:drop(id)
     end
     if keep > 0 and not (note and note.deleted) then
       -- Only a job that may be retried needs its arguments.
       local packed = state == 'succeeded' and entries.without_payload(list[i]) or list[i]
-      stored[i] = entries.finished(packed, results[i], ending)
+      stored[i] = entries.finished(packed, results[i], note and note.unique and origin_of(gate, note.unique) or origin)
       call('SET', keys.done(id), stored[i], 'PX', ttl)
       if state == 'failed' then
         call('ZADD', keys.failures, now, id)
@@ -107,6 +134,23 @@ function singles.cancel(id, delete)
   note.cancelled, note.deleted = true, note.deleted or delete
   local packed = lanes.remove(lane, id)
   if packed then jobs.cancel(lane, {packed}) else leases.signal_cancel(id) end
+  return true
+end
+
+-- Queues a job that failed or was cancelled again, with all its attempts. Returns whether it did.
+function singles.retry(id)
+  local note = db.notes:get(id)
+  if note and note.cancelled and not note.deleted then
+    -- It is still running. When its worker reports that it has stopped, it goes back to its lane.
+    note.cancelled = nil
+    return true
+  end
+  local done = call('GET', keys.done(id))
+  if not done or entries.state_of_finished(done) == 'succeeded' then return false end
+  local origin = singles.origin(done)
+  singles.forget_outcome(id)
+  if origin.unique and call('HEXISTS', keys.unique, origin.unique) == 0 then twins.take_key(id, origin.unique) end
+  jobs.queue(jobs.unresolved_lane(origin), {entries.renewed(done)})
   return true
 end
 

@@ -1,0 +1,57 @@
+-- Twins: when a send adds no job, because one that is unfinished will succeed or fail on its behalf.
+--
+-- That is so in two cases: the same message is sent again, or the job has the option `unique` and another call has
+-- the same key. A job that has been cancelled is nobody's twin, and no job is the twin of what it sends itself.
+
+local function is_cancelled(id)
+  return (db.notes:get(id) or {}).cancelled
+end
+
+local function payload(entry)
+  return entry.packed:sub(entry.offset + 1)
+end
+
+-- A twin that was sent with a delay moves up to the time of the new send. One that waits for a retry keeps its backoff.
+local function bring_forward(id, delay)
+  local lane, due = db.lanes:get(call('HGET', keys.jobs, id)), now + (delay or 0)
+  if (tonumber(call('ZSCORE', keys.later(lane.id), id)) or 0) <= due then return end
+  local entry = entries.read(singles.entry(id))
+  if entry.attempts > 0 or entry.refused > 0 then return end
+  lanes.remove(lane, id)
+  entry.since = due
+  jobs.queue(lane, {entries.write(entry)}, false, delay)
+end
+
+-- Gives the entry another id. It depends only on the entry, so a send that is repeated comes to the same one.
+-- The start is kept, since it tells when and where the id was issued.
+function twins.rename(entry)
+  entry.id = entry.id:sub(1, 24) .. short_hash(entry.id, entry.since):sub(1, 12)
+end
+
+-- Returns the id of the job that stands for this send, or nil. If another call has the entry's id, it is renamed.
+function twins.find(send, entry)
+  local twin
+  while not twin and call('HEXISTS', keys.jobs, entry.id) == 1 do
+    local other = entries.read(singles.entry(entry.id))
+    -- A send that is repeated because its reply was lost has the same time.
+    if other.since == entry.since then return entry.id end
+    if payload(other) == payload(entry) and not is_cancelled(entry.id) then twin = entry.id else twins.rename(entry) end
+  end
+  if not twin and send.unique then
+    twin = call('HGET', keys.unique, send.unique)
+    if not twin or twin == send.sender or is_cancelled(twin) then return nil end
+  end
+  if twin then bring_forward(twin, send.delay) end
+  return twin
+end
+
+-- Makes this job the twin of later sends that have the key.
+function twins.take_key(id, key)
+  call('HSET', keys.unique, key, id)
+  singles.note(id).unique = key
+end
+
+-- For a job that has ended. A later one may have taken the key over.
+function twins.release_key(id, key)
+  if call('HGET', keys.unique, key) == id then call('HDEL', keys.unique, key) end
+end
