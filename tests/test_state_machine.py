@@ -18,8 +18,9 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 from audit import audit
 from driver import Driver, entry, route
 from leaks import assert_no_leaks
+from paceq.outcome import Error
 from paceq.store import Store, pack
-from paceq.store.records import LimitSpec, Numbers, Report, Route, Send
+from paceq.store.records import LimitSpec, Numbers, Report, Result, Route, Send
 from servers import Server
 
 PERIOD = 60  # long, as an idle bucket's TTL runs on the real clock
@@ -41,12 +42,15 @@ ROUTES = [
     route(FREE, queue="r", priority=1),
     route(FREE, actor="b"),
 ]
+# Callbacks and later steps of pipelines all have one id and one unique key. No worker serves them, so they add up.
+FOLLOW_UP = Send(route(FREE, actor="c", queue="follow-ups"), unique="u"), entry("shared")
 
 routes = st.sampled_from(ROUTES)
 keys = st.sampled_from(["x", "", "y|z"])
 items = st.tuples(keys, st.sampled_from([1, 2, 0.5, 5, 0, 7]))
 picks = st.integers(0, 99)
-ENDINGS = ["succeeded", "failed", "retry", "retry later", "unused", "settled", "returned", "chained", "overdue", "429"]
+ENDINGS = ["succeeded", "failed", "retry", "retry later", "unused", "settled", "returned", "chained", "piped"]
+ENDINGS += ["overdue", "429"]
 
 
 @dataclass(eq=False)
@@ -61,6 +65,8 @@ class Job:
     held: object = None
     outcome: tuple | None = None  # its state and value
     cancelled: bool = False
+    told: bool = False  # its worker has heard of a cancel, and will report that it stopped
+    unique: str | None = None
     deleted: bool = False
     unresolved: bool = False
     losses: int = 0
@@ -88,6 +94,8 @@ class Batch:
     max_failures: int | None
     jobs: list = field(default_factory=list)
     sealed: bool = False
+    calls_back: bool = False
+    ended: bool = False
     cancelled: bool = False
     deleted: bool = False
 
@@ -108,6 +116,7 @@ class Machine(RuleBasedStateMachine):
         self.store = Store(server.url, f"machine-{secrets.token_hex(4)}")
         self.driver = Driver(self.store)
         self.jobs, self.batches = {}, []
+        self.key_holders, self.follow_ups = {}, 0
         self.lingering = []  # jobs that were given up on, and the slots that they still hold
         self.permits = defaultdict(dict)  # by bucket: the cost of each `Held`
         self.overrides, self.paused, self.refused = defaultdict(dict), set(), set()
@@ -151,7 +160,7 @@ class Machine(RuleBasedStateMachine):
             assert job.route.actor in worker.info.actors
             assert job.route.queue not in self.paused
             assert held.route.unresolved == job.unresolved
-            job.worker, job.held = worker, held
+            job.worker, job.held, job.told = worker, held, False
             if not job.unresolved:
                 self.check_admission(job)
         mine = [job for job in self.claimed() if job.worker is worker]
@@ -208,6 +217,11 @@ class Machine(RuleBasedStateMachine):
                 assert stopped if reason == "Cancelled" else reason in job.excuses
                 job.outcome = outcome
             assert outcome == job.outcome or job.deleted
+        for batch in self.batches:
+            ended = batch.deleted or all(job.outcome for job in batch.jobs)
+            self.follow_ups += batch.calls_back and ended and not batch.ended
+            batch.ended = ended
+        assert self.store.queue_size("follow-ups") == self.follow_ups, "one job for each callback and pipeline step"
 
     @invariant()
     def counts_add_up(self):
@@ -232,11 +246,30 @@ class Machine(RuleBasedStateMachine):
             for _ in range(2):
                 assert self.store.send(Send(route, job.keys, delay), pack(entry(job.id, job.costs))) == job.id
 
+    def holder_of(self, key):
+        job = self.key_holders.get(key)
+        return job if job and not job.outcome and (job.held or not job.deleted) else None
+
+    @rule(route=routes, item=items, key=st.sampled_from("uuv"), delay=st.sampled_from([None, 5]), itself=st.booleans())
+    def send_unique(self, route, item, key, delay, itself):
+        job = Job(f"job{next(self.driver.ids)}", route, *item, due=self.driver.now + (delay or 0), unique=key)
+        twin = self.holder_of(key)
+        sender = twin.id if twin and twin.held and itself else None
+        if twin and not (twin.cancelled or sender):
+            self.seen["merged"] += 1
+            twin.due = twin.due if twin.attempts else min(twin.due, job.due)
+        else:
+            twin = self.key_holders[key] = self.add(job)
+        for _ in range(2):
+            send = Send(route, job.keys, delay, unique=key, sender=sender)
+            assert self.store.send(send, pack(entry(job.id, job.costs))) == twin.id
+
     @rule(route=routes, chunk=st.lists(items, max_size=6), most=st.sampled_from([None, 1, 2]), seal=st.booleans())
     def submit(self, route, chunk, most, seal):
         name = f"name{len(self.live_batches())}"  # that of a deleted one, at times
         if all(batch.name != name for batch in self.live_batches()):
-            self.batches.append(Batch(name, route, self.driver.open(name, route, max_failures=most), most))
+            place = self.driver.open(name, route, FOLLOW_UP if seal else None, max_failures=most)
+            self.batches.append(Batch(name, route, place, most, calls_back=seal))
             self.append(-1, chunk, seal)
 
     def live_batches(self):
@@ -280,6 +313,9 @@ class Machine(RuleBasedStateMachine):
             job.unresolved = False
             moved = pack(msgspec.structs.replace(held.entry, costs=job.costs))
             return held.report("moved", moved, route=job.route, keys=job.keys)
+        if job.told and ending not in ("succeeded", "retry"):
+            self.seen["stopped" if job.cancelled else "stopped after a retry"] += 1
+            return held.report("cancelled", pack(Result("cancelled", 1, Error("Cancelled", ""))))
         self.seen[ending] += 1
         value = next(self.driver.ids).encode()
         match ending:
@@ -311,6 +347,9 @@ class Machine(RuleBasedStateMachine):
         if ending == "chained":
             then = self.add(Job(f"job{value.decode()}", ROUTES[1], job.key, 1))
             report.sends, blobs = [Send(then.route, then.keys)], (*blobs, pack(entry(then.id)))
+        if ending == "piped":
+            self.follow_ups += 1
+            report.sends, blobs = [FOLLOW_UP[0]], (*blobs, pack(FOLLOW_UP[1]))
         return report, blobs
 
     @precondition(lambda self: self.lingering)
@@ -372,7 +411,10 @@ class Machine(RuleBasedStateMachine):
             job = pick(jobs, which)
             changed = self.store.control_jobs(action, [job.id])[1]
             if action == "retry":
+                is_key_free = not self.holder_of(job.unique)
                 assert changed == self.renew(job)
+                if changed and is_key_free and job.unique and not job.held:
+                    self.key_holders[job.unique] = job
             else:
                 assert changed == (action == "delete" or not job.outcome)
                 job.cancelled, job.deleted = True, action == "delete"
@@ -387,6 +429,7 @@ class Machine(RuleBasedStateMachine):
         changed = self.store.control_batch(action, batch.name)
         if action == "retry":
             assert changed == sum(self.renew(job) for job in batch.jobs)
+            batch.ended = batch.ended and not changed
             for job in batch.jobs:
                 job.cancelled = False
             batch.cancelled = False
@@ -396,7 +439,17 @@ class Machine(RuleBasedStateMachine):
                 job.cancelled, job.deleted = True, batch.deleted
             self.check_told(batch.jobs, batch.place["id"])
 
+    @precondition(live_batches)
+    @rule(which=picks)
+    def cancel_and_retry(self, which):
+        self.claim(which, 2)
+        self.control_batch(which, "cancel")
+        self.control_batch(which, "retry")
+
     def renew(self, job):
+        if job.held and job.cancelled:
+            job.cancelled = False
+            return True
         if not job.outcome or job.outcome[0] == "succeeded":
             return False
         job.outcome, job.cancelled, job.unresolved, job.attempts, job.losses, job.due = None, False, True, 0, 0, 0
@@ -406,6 +459,8 @@ class Machine(RuleBasedStateMachine):
         for worker in dict.fromkeys(job.worker for job in jobs if job.held):
             self.exchange(worker, 0)
             assert id in worker.reply.cancels
+        for job in jobs:
+            job.told = bool(job.held)
 
     @rule(
         bucket=st.sampled_from([("slots", None), ("tenant", "x"), ("tenant", None), ("host", ""), ("tokens", None)]),
@@ -442,6 +497,7 @@ class Machine(RuleBasedStateMachine):
                 break
         assert not (self.waiting() or self.claimed())
         self.counts_add_up()
+        self.store.upkeep(flush="follow-ups")
         assert not self.client.exists(*(self.store.prefix + key for key in ("lanes", "gates", "jobs", "ready")))
         assert_no_leaks(self.server, self.store.namespace)
 
@@ -458,7 +514,7 @@ class Machine(RuleBasedStateMachine):
 def test_the_promises_hold_at_every_step(tmp_path):
     seen = Counter()
     options = settings(
-        max_examples=int(os.environ.get("PACEQ_TEST_EXAMPLES", 25)),
+        max_examples=int(os.environ.get("PACEQ_TEST_EXAMPLES", 80)),
         stateful_step_count=50,
         database=None,
         deadline=None,
@@ -469,3 +525,4 @@ def test_the_promises_hold_at_every_step(tmp_path):
         run_machine(seed(os.environ.get("PACEQ_TEST_SEED", "0"))(lambda: Machine(server, seen)), settings=options)
     print(dict(seen))
     assert seen["start"] > 100
+    assert seen["merged"] and seen["piped"] and seen["stopped after a retry"]
