@@ -11,6 +11,7 @@ import pytest
 from commands import Shell, finish
 from paceq.errors import InvalidInput, StoreError
 from paceq.inspection.inspector import Inspector
+from paceq_worker.runs.row import Row
 from paceq_worker.runs.shelf import open_journal
 from servers import wait_until
 
@@ -131,8 +132,10 @@ def test_the_rates_window_carries_over_to_a_resume(paceq, broker):
 def shelf(monkeypatch, tmp_path):
     monkeypatch.setenv("PACEQ_DIR", str(tmp_path))
 
-    def journal_of(source, digest=None, finished=True, days=0, resume=False):
+    def journal_of(source, digest=None, finished=True, days=0, resume=False, spent=False, results=0):
         with open_journal("job", source, digest, resume) as journal:
+            journal.append([Row(index, b"1", b"1", None, 1) for index in range(results)])
+            journal.state.spent = spent
             journal.finish(finished)
         for path in (journal.path, journal.path.with_suffix(".jsonl")):
             os.utime(path, (time.time() - days * 86400,) * 2)
@@ -141,12 +144,21 @@ def shelf(monkeypatch, tmp_path):
     return journal_of
 
 
-def test_old_journals_go_and_unfinished_ones_last_longer(shelf):
+def test_old_empty_journals_go_and_unfinished_ones_last_longer(shelf):
     ages = {"a": (True, 6), "b": (True, 8), "c": (False, 29), "d": (False, 31)}
     paths = [shelf(name, None, *age) for name, age in ages.items()]
-    piped = [shelf(None, "first item") for _ in range(15)]
+    shelf("another")
     assert [path.exists() for path in paths] == [True, False, True, False]
-    assert sum(path.exists() for path in piped) == 11
+
+
+def test_tidying_takes_no_result_that_a_resume_would_use(shelf):
+    old = {"results": 1, "days": 400}
+    needed = [shelf("stopped", finished=False, **old), shelf("with failures", **old), shelf(None, "piped", **old)]
+    spent = shelf("whole", spent=True, **old)
+    assert shelf("whole", resume=True, spent=True, days=8) == spent
+    piped = [shelf(None, "first item", spent=True, results=1) for _ in range(15)]
+    assert [path.exists() for path in (*needed, spent)] == [True, True, True, False]
+    assert [path.exists() for path in piped] == [False] * 4 + [True] * 11
 
 
 def test_a_moved_file_is_known_by_its_items_and_a_pipe_by_its_first(shelf):

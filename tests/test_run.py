@@ -1,6 +1,7 @@
 """`paceq.run`, in a script and in a notebook."""
 
 import asyncio
+import threading
 from contextlib import contextmanager
 from datetime import date
 
@@ -51,11 +52,11 @@ def test_async_functions_share_one_setup_and_a_declared_job_works_too():
 
 
 def test_a_failure_is_raised_after_the_others_and_a_name_runs_only_that_again():
-    calls, broken = [], {1}
+    calls, mended = [], threading.Event()
 
     def work(number):
         calls.append(number)
-        if number in broken:
+        if number == 1 and not mended.is_set():
             raise ValueError("no")
         return -number
 
@@ -63,7 +64,7 @@ def test_a_failure_is_raised_after_the_others_and_a_name_runs_only_that_again():
         paceq.run(work, [0, 1, 2], name="mine", retries=0)
     assert [each.value for each in caught.value.outcomes] == [0, None, -2]
     assert isinstance(paceq.run(work, [0, 1, 2], name="mine", retries=0, return_exceptions=True)[1], paceq.JobFailed)
-    broken.clear()
+    mended.set()
     assert paceq.run(work, [0, 1, 2], name="mine") == [0, -1, -2]
     assert sorted(calls) == [0, 1, 1, 1, 2]
 

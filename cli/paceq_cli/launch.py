@@ -1,16 +1,21 @@
 """What a `paceq run` runs, and the worker processes that it starts for that."""
 
 import math
+import os
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from dramatiq import Actor
 
-from paceq_cli.nocode import Spec, build
+from paceq_cli.nocode import CommandSpec, Spec, build
+from paceq_worker.runs.fingerprint import Fingerprint, digest_of_file
 from paceq_worker.runs.loop import new_queue
 from paceq_worker.runs.sizing import DEFAULT_SLOTS
 from paceq_worker.supervisor import Settings, Supervisor
-from paceq_worker.targets import load_job
+from paceq_worker.targets import files_of, load_job
+
+_SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".pl", ".php", ".R", ".awk", ".jq", ".sql")
 
 
 class Launch:
@@ -36,6 +41,16 @@ class Launch:
 
     def load(self) -> Actor[Any, Any]:
         return load_job(self._target) if isinstance(self._target, str) else build(self._target)
+
+    def fingerprint(self, actor: Actor[Any, Any]) -> Fingerprint:
+        """The code of a JOB is its file, and that of a command is the scripts that it names. A request has none."""
+        files: list[Path] = []
+        if isinstance(self._target, str):
+            files = files_of(self._target, actor)
+        elif isinstance(self._target, CommandSpec):
+            words = [word[0] for word in self._target.words if len(word) == 1 and isinstance(word[0], str)]
+            files = [Path(word) for word in words if _is_script(word)]
+        return {file.name: digest_of_file(file) for file in files if _is_readable(file)}
 
     def provide(self, bound: int | None) -> None:
         """Have workers with slots enough for a limit's `bound`, else the default. Call it before they have work."""
@@ -66,6 +81,18 @@ class Launch:
     def kill(self) -> None:
         if self._supervisor:
             self._supervisor.kill()
+
+
+def _is_readable(path: str | Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)
+
+
+def _is_script(path: str) -> bool:
+    """Other files that a command names may be logs or databases, which change as it runs."""
+    if not _is_readable(path):
+        return False
+    with open(path, "rb") as file:
+        return path.endswith(_SCRIPT_SUFFIXES) or file.read(2) == b"#!"
 
 
 def job_from(text: str) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
@@ -11,13 +12,17 @@ from typing import Any, Literal, NamedTuple
 
 from paceq import Broker, InvalidInput, values
 from paceq.store.connect import redact
+from paceq.units import plural
 from paceq_cli.readers import Source
+from paceq_worker.runs.fallback import Fallback
+from paceq_worker.runs.fingerprint import Fingerprint, changed_part
 from paceq_worker.runs.journal import Journal
 from paceq_worker.runs.recovery import check_input, recover, start_anew
-from paceq_worker.runs.shelf import open_journal
+from paceq_worker.runs.shelf import fallbacks_of, next_journal, open_journal, replace_earlier_runs
 from paceq_worker.runs.terminal import say
 
-Mode = Literal["--resume", "--retry-failed", "--restart"] | None
+Mode = Literal["--resume", "--keep-results", "--retry-failed", "--restart"] | None
+_FLAGS = ("--resume", "--keep-results", "--retry-failed", "--restart")
 
 
 class Input(NamedTuple):
@@ -44,41 +49,73 @@ def open_input(source: Source, first: int | None) -> Input:
 
 
 @contextmanager
-def journal_for(identity: Any, source: Source, given: Input, mode: Mode, broker: Broker) -> Iterator[Journal]:
+def journal_for(
+    identity: Any, code: Fingerprint, source: Source, given: Input, mode: Mode, broker: Broker
+) -> Iterator[Journal]:
     """Give the run's journal, locked, and holding only outcomes that are to be kept."""
-    resume = mode in ("--resume", "--retry-failed")
+    resume = mode not in (None, "--restart")
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(identity, given.path, given.digest, resume))
-        state = journal.state
-        if resume or not (mode or state.finished):
-            recover(journal, broker)
         if resume:
-            if not journal.extent:
-                say("paceq: no earlier run of this job, params and input left results; starting from the first item")
-            elif given.path and given.digest != state.digest:
-                check_input(journal, source)
-        elif journal.succeeded and given.path:
-            raise InvalidInput(
-                f"an unfinished run of this job on {source.name} holds {journal.succeeded:,} results ({journal.id}); "
-                "add --resume to keep them and continue, or --restart to run every item again"
-            )
-        elif given.is_trial and not (mode or state.trial or journal.is_empty) and state.finished:
-            # Trying a fix on a few items must not cost the whole run's results, which --retry-failed needs.
-            stack.close()
-            journal = stack.enter_context(open_journal(identity, None, None, resume=False))
-            journal.state.trial = True
-            yield journal
-            return
-        else:
+            recover(journal, broker)
+            _check_resume(journal, code, source, given, mode)
+        elif mode == "--restart":
             start_anew(journal, broker)
+            replace_earlier_runs(journal, keep_awhile=False)
+        elif journal.state.finished and not journal.is_empty:
+            fresh = next_journal(journal)
+            stack.close()
+            journal = stack.enter_context(fresh)
+        else:
+            recover(journal, broker)
+            if journal.succeeded:
+                raise InvalidInput(
+                    f"an unfinished run of this job on {source.name} holds {journal.succeeded:,} results "
+                    f"({journal.id}); add --resume to keep them and continue, or --restart to run every item again"
+                )
+            start_anew(journal, broker)
+        state = journal.state
+        state.began = state.began if resume else time.time()
         state.trial = given.is_trial and (state.trial or not journal.extent)
-        state.source, state.digest = given.path, given.digest
+        state.source, state.digest, state.code = given.path, given.digest, code
         yield journal
+
+
+def _check_resume(journal: Journal, code: Fingerprint, source: Source, given: Input, mode: Mode) -> None:
+    """Refuse to go on from outcomes of other items or, unless the user has chosen to, of other code."""
+    if not journal.extent:
+        return
+    if given.path and given.digest != journal.state.digest:
+        check_input(journal, source)
+    if changed := changed_part(journal.state.code, code):
+        news = f"the job's code has changed since {journal.id}, in {changed}"
+        if mode == "--resume":
+            raise InvalidInput(
+                f"{news}; use --keep-results to keep that run's outcomes and continue, "
+                "or --restart to run every item again"
+            )
+        if journal.succeeded:
+            say(f"paceq: {news}; keeping {plural(journal.succeeded, 'result')} of the earlier code")
+
+
+@contextmanager
+def items_for(journal: Journal, given: Input, mode: Mode) -> Iterator[Iterable[Any]]:
+    """Give the run's items. Under --retry-failed, reading them takes successes over from the runs before this one."""
+    with ExitStack() as stack:
+        earlier = [stack.enter_context(each) for each in fallbacks_of(journal)] if mode == "--retry-failed" else []
+        if mode not in (None, "--restart") and not (journal.extent or earlier):
+            say("paceq: there is no run of this job, params and input with results to continue; starting at item 0")
+        fallback = Fallback(journal, earlier)
+        try:
+            yield fallback.fill(given.items) if earlier else given.items
+        finally:
+            for line in fallback.report():
+                say(line)
 
 
 def command_with(flag: str) -> str:
     """This very command, with `flag` for its way of treating the earlier run."""
-    words = [word for word in sys.argv[1:] if word not in ("--resume", "--retry-failed", "--restart")]
+    words = [word for word in sys.argv[1:] if word not in _FLAGS]
     for place, word in enumerate(words):
         if word.startswith("--url="):
             words[place] = "--url=" + redact(word.removeprefix("--url="))

@@ -38,6 +38,14 @@ def load_job(spec: str) -> Actor[Any, Any]:
     return _job_in(_load(source), source, name)
 
 
+def files_of(spec: str, actor: Actor[Any, Any]) -> list[Path]:
+    """The file that a loaded JOB names and, if that only imports the job, the file that defines it."""
+    defining = sys.modules.get(getattr(actor.fn, "__module__", ""))
+    files = [getattr(module, "__file__", None) for module in (_load(_split(spec)[0]), defining)]
+    # The module of a `partial` is in the standard library, whose files change with Python and say nothing of the job.
+    return [Path(file) for file in dict.fromkeys(files) if file and Path(file).parent != Path(os.__file__).parent]
+
+
 def load_targets(specs: Sequence[str]) -> tuple[Broker, set[str]]:
     """Return the broker of these modules and JOBs, and the names of the jobs that a worker for them serves."""
     _set_up()

@@ -3,12 +3,12 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import click
 
-from paceq import Broker, InvalidInput, PaceqError
+from paceq import Broker, InvalidInput, PaceqError, StoreError
 from paceq.feed import BatchOptions
 from paceq.limit import parse_numbers
 from paceq.stream import WINDOW
@@ -19,13 +19,14 @@ from paceq_cli.completion import complete_job
 from paceq_cli.launch import Launch
 from paceq_cli.nocode import nocode_options, spec_from_options
 from paceq_cli.readers import Source, input_options
-from paceq_cli.resuming import Input, Mode, command_with, journal_for, open_input
+from paceq_cli.resuming import Input, Mode, command_with, items_for, journal_for, open_input
 from paceq_cli.streams import STOP_SIGNALS, divert_prints, is_terminal, stop_on_signals
-from paceq_cli.writers import open_output, output_options
+from paceq_cli.writers import Output, open_output, output_options
 from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.loop import Run, identity_of
 from paceq_worker.runs.progress import Meter
 from paceq_worker.runs.recovery import InputChanged
+from paceq_worker.runs.shelf import replace_earlier_runs
 from paceq_worker.runs.sizing import bound_of
 from paceq_worker.runs.terminal import say
 
@@ -39,7 +40,8 @@ from paceq_worker.runs.terminal import say
 @click.option("--unordered", is_flag=True, help="Write results as they finish.")
 @click.option("--resume", is_flag=True, help="Continue the last run of this job, params and input.")
 @click.option("--retry-failed", is_flag=True, help="Resume, and run the items that failed again.")
-@click.option("--restart", is_flag=True, help="Drop an unfinished run's results, and run every item.")
+@click.option("--keep-results", is_flag=True, help="Resume, although the job's code has changed.")
+@click.option("--restart", is_flag=True, help="Drop the earlier results, and run every item.")
 @click.option(
     "--shutdown-timeout", metavar="T", default="25s", help="Time for running jobs after Ctrl-C.  [default: 25s]"
 )
@@ -58,6 +60,7 @@ def run(
     unordered: bool,
     resume: bool,
     retry_failed: bool,
+    keep_results: bool,
     restart: bool,
     shutdown_timeout: str,
     quiet: bool,
@@ -76,7 +79,7 @@ def run(
       paceq run --http 'https://api.example.com/users/{id}' users.csv -j 3 --rate 5/s
       ls *.jpg | paceq run --exec 'convert {} {.}.png' -j 4
     """
-    began, mode = time.monotonic(), _mode(resume, retry_failed, restart)
+    began, mode = time.monotonic(), _mode(resume, retry_failed, keep_results, restart)
     sizes = parse_count(processes, "--processes"), parse_duration(shutdown_timeout, "--shutdown-timeout")
     most_held, asked = parse_count(window, "--window"), parse_numbers(concurrency=options["concurrency"])
     job, input_path = _operands(job, input_path, options, nocode)
@@ -101,31 +104,56 @@ def run(
 
         try:
             identity = identity_of(actor, options, *launch.identity)
-            journal = stack.enter_context(journal_for(identity, source, given, mode, broker))
+            journal = stack.enter_context(journal_for(identity, launch.fingerprint(actor), source, given, mode, broker))
             was_whole = journal.state.finished or not journal.extent
             meter = Meter(broker, journal.id, not quiet, shares_terminal)
             settings: dict[str, Any] = {"window": most_held, "ordered": not unordered, "retry": retry_failed}
-            loop = Run(
-                actor, options, given.items, journal, launch, meter, queue=launch.queue, total=given.total, **settings
-            )
-            with _offering_resume(journal, given, mode):
-                loop.pump(output.write, STOP_SIGNALS)
+            with _offering_resume(journal, given, mode), items_for(journal, given, mode) as items:
+                loop = Run(
+                    actor, options, items, journal, launch, meter, queue=launch.queue, total=given.total, **settings
+                )
+                _pump(loop, journal, output, writing)
                 if not loop.stream.read_all:
                     sys.exit(_report(loop, journal, source, given, began))  # and so leaves no partial file
+                # A run that was stopped, or in which every item failed, replaces nothing of an earlier one.
+                is_clean = loop.tally.succeeded == loop.tally.total
+                went_through = not loop.stopped and (is_clean or loop.tally.succeeded > 0)
+                if not went_through and output.spare():
+                    say(f"paceq: {output_path} is left as it was; `paceq results {journal.id}` writes this run's")
                 writing.close()
         except InputChanged as error:
             raise InvalidInput(f"{error}; use --restart to drop the earlier results") from None
         journal.finish(not loop.stopped and (was_whole or not given.is_trial))
-        is_clean = loop.tally.succeeded == loop.tally.total
+        if went_through and not given.is_trial:
+            journal.state.spent = is_clean
+            for earlier in replace_earlier_runs(journal, keep_awhile=not is_clean)[:1]:
+                say(f"paceq: this run replaces {earlier}, whose results `paceq results {earlier}` can still write")
         status = Exit.OK if quiet and is_clean else _report(loop, journal, source, given, began)
         launch.stop()
     sys.exit(status)
 
 
-def _mode(resume: bool, retry_failed: bool, restart: bool) -> Mode:
-    if restart and (resume or retry_failed):
-        raise InvalidInput("--restart drops the results that --resume and --retry-failed keep; give one of them")
-    return "--retry-failed" if retry_failed else "--resume" if resume else "--restart" if restart else None
+def _mode(resume: bool, retry_failed: bool, keep_results: bool, restart: bool) -> Mode:
+    keeping: Mode = (
+        "--retry-failed" if retry_failed else "--keep-results" if keep_results else "--resume" if resume else None
+    )
+    if restart and keeping:
+        raise InvalidInput(f"--restart drops the results that {keeping} keeps; give one of them")
+    return "--restart" if restart else keeping
+
+
+def _pump(loop: Run, journal: Journal, output: Output, writing: ExitStack) -> None:
+    """Run the loop. If deleting `.paceq/` ends it, the output gets every result at hand, as no other copy is safe."""
+    try:
+        loop.pump(output.write, STOP_SIGNALS)
+    except StoreError:
+        with suppress(JournalError):
+            journal.save()  # This puts the journal back, if it can.
+        if journal.was_deleted and not (journal.is_on_disk and output.spare()):
+            output.write(list(loop.rows_at_hand()))
+            writing.close()
+            say("paceq: the output has the items that had finished, and no others")
+        raise
 
 
 def _operands(
@@ -155,13 +183,19 @@ def _offering_resume(journal: Journal, given: Input, mode: Mode) -> Iterator[Non
         yield
     except (KeyboardInterrupt, OSError, PaceqError) as error:
         offer = f"What had finished is kept, as {journal.id}. {_how('To continue', given, _continuing(mode))}"
+        if not journal.is_on_disk:
+            offer = "The journal is gone, so this run cannot be continued."
         if isinstance(error, KeyboardInterrupt):
             say(f"paceq: interrupted. {offer}")
         elif isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
             raise InvalidInput(f"cannot write the output: {error.strerror}\n{offer}") from None
-        elif not journal.is_empty or isinstance(error, JournalError):
+        elif not isinstance(error, InputChanged) and (not journal.is_empty or isinstance(error, JournalError)):
             error.add_note(offer)
         raise
+    finally:
+        if journal.was_deleted:
+            then = "its journal was written again" if journal.is_on_disk else "its journal cannot be written again"
+            say(f"paceq: {journal.path.parent} was deleted during the run; {then}")
 
 
 def _continuing(mode: Mode) -> str:

@@ -5,7 +5,7 @@ import glob
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from paceq.errors import InvalidInput
@@ -19,6 +19,7 @@ class Destination:
         self._path = path
         self._name = "standard output" if path is None else f"-o {path}"
         self._file: str | None = None
+        self._is_spared = False
         try:
             self._check(input_path)
         except OSError as error:
@@ -28,6 +29,12 @@ class Destination:
     def folder(self) -> str | None:
         """The folder of the file to replace; None for a stream."""
         return self._file and os.path.dirname(self._file)
+
+    def spare(self) -> bool:
+        """If a file with content is there already, leave it as it is. Returns whether one is."""
+        earlier = _stat(self._file) if self._file else None
+        self._is_spared = bool(earlier and earlier.st_size)
+        return self._is_spared
 
     def _check(self, input_path: str | None) -> None:
         path = self._path
@@ -52,7 +59,7 @@ class Destination:
     def open(self) -> Iterator[int]:
         """A descriptor to write to. A file takes its name only if the block ends without an exception."""
         if self._file is not None:
-            with _replacing(self._file) as descriptor:
+            with _replacing(self._file, unless=lambda: self._is_spared) as descriptor:
                 yield descriptor
             return
         descriptor = os.dup(1) if self._path is None else os.open(self._path, os.O_WRONLY | os.O_APPEND)
@@ -63,7 +70,7 @@ class Destination:
 
 
 @contextmanager
-def _replacing(path: str) -> Iterator[int]:
+def _replacing(path: str, unless: Callable[[], bool]) -> Iterator[int]:
     folder, name = os.path.split(path)
     stem, earlier = os.path.join(folder, f".{name[:50]}."), _stat(path)
     _remove_abandoned(stem)
@@ -75,8 +82,9 @@ def _replacing(path: str) -> Iterator[int]:
                 os.fchown(descriptor, earlier.st_uid if os.geteuid() == 0 else -1, earlier.st_gid)
             os.fchmod(descriptor, stat.S_IMODE(earlier.st_mode))
         yield descriptor
-        os.fsync(descriptor)
-        os.replace(partial, path)
+        if not unless():
+            os.fsync(descriptor)
+            os.replace(partial, path)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)

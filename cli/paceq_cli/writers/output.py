@@ -24,6 +24,7 @@ class Output(NamedTuple):
     """An open output. `write` passes its rows on at once, except in CSV, which is written at the end."""
 
     write: Callable[[list[Row]], None]
+    spare: Callable[[], bool]  # See `Destination.spare`.
 
 
 def open_output(path: str | None, format: str | None, input_path: str | None) -> AbstractContextManager[Output]:
@@ -50,7 +51,7 @@ def open_output(path: str | None, format: str | None, input_path: str | None) ->
 @contextmanager
 def _line_output(destination: Destination, line: Callable[[Row], bytes]) -> Iterator[Output]:
     with destination.open() as descriptor:
-        yield Output(lambda rows: write_all(descriptor, b"".join(map(line, rows))))
+        yield Output(lambda rows: write_all(descriptor, b"".join(map(line, rows))), destination.spare)
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def _table_output(destination: Destination) -> Iterator[Output]:
     # The spool lies beside the output, because the system's temporary folder is often held in memory.
     with destination.open() as descriptor, tempfile.TemporaryFile(dir=destination.folder) as spool:
         table = Table(spool)
-        yield Output(table.add)
+        yield Output(table.add, destination.spare)
         for piece in table.render(for_excel=stat.S_ISREG(os.fstat(descriptor).st_mode)):
             write_all(descriptor, piece)
 

@@ -19,7 +19,7 @@ def find_directory(create: bool) -> Path:
         named = os.environ.get("PACEQ_DIR")
         directory = Path(named).expanduser().resolve() if named else _nearest()
         if create:
-            _prepare(directory)
+            prepare_directory(directory)
         elif not directory.is_dir():
             missing = f"PACEQ_DIR names {directory}, which is no folder" if named else f"no {NAME}/ is here or above"
             raise StoreError(f"there is no store: PACEQ_URL is not set, and {missing}; set PACEQ_URL to your Redis")
@@ -42,7 +42,8 @@ def _nearest() -> Path:
     return here / NAME
 
 
-def _prepare(directory: Path) -> None:
+def prepare_directory(directory: Path) -> None:
+    """Make the folder if need be, private and hidden from git."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     # PACEQ_DIR may name a folder with the user's own files, which git must go on seeing.
     if not any(directory.iterdir()):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal, TypeVar, Unpack, overload
 
 import dramatiq
@@ -16,9 +16,12 @@ from paceq.limit import check_name, parse_numbers
 from paceq.outcome import CANCELLED
 from paceq.signature import Signature
 from paceq.stream import WINDOW
-from paceq_worker.runs.journal import Journal
+from paceq.units import plural
+from paceq_worker.runs.fingerprint import changed_part, with_known_state, without_state
+from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.loop import Run, identity_of, new_queue
 from paceq_worker.runs.progress import Meter
+from paceq_worker.runs.reach import fingerprint_of
 from paceq_worker.runs.recovery import InputChanged, recover, start_anew
 from paceq_worker.runs.row import Row
 from paceq_worker.runs.shelf import open_journal
@@ -32,6 +35,7 @@ R = TypeVar("R")
 class RunOptions(BatchOptions, total=False):
     name: str | None
     restart: bool
+    keep_results: bool
     setup: Any
     progress: bool
 
@@ -67,33 +71,57 @@ def run(
     raised with all of them in `.outcomes`; with `return_exceptions`, one stands in the list for each failed item.
     Beside the options of `map`, it takes:
 
-    name        calling again with this name keeps the earlier successes, and runs only the other items
-    restart     drops those successes first
-    setup       a context manager, or a function that returns one, entered once: `paceq.current().resource`
-    progress    False writes nothing to standard error
+    name            calling again with this name keeps the earlier successes, and runs only the other items
+    restart         drops those successes first
+    keep_results    keeps them although `fn`, or a value that it reads, has changed; else that raises `InvalidInput`
+    setup           a context manager, or a function that returns one, entered once: `paceq.current().resource`
+    progress        False writes nothing to standard error
     """
     refuse_to_wait_in_job()
     check_items(items)
     name, restart = options.pop("name", None), options.pop("restart", False)
+    keep_results = options.pop("keep_results", False)
+    if restart and keep_results:
+        raise InvalidInput("restart=True drops the results that keep_results=True keeps; pass one of them")
     source = None if name is None else "name:" + check_name(name, "name")
     with _job_for(fn, options.pop("setup", None)) as (actor, broker):
         broker.store.open("create")
         with open_journal(identity_of(actor, options), source, None, resume=False) as journal:
             try:
                 (start_anew if restart else recover)(journal, broker)
-                rows = _collect(actor, broker, items, journal, options.pop("progress", True), options)
+                with _recording_code(actor, journal, keep_results) if source else nullcontext():
+                    rows = _collect(actor, broker, items, journal, options.pop("progress", True), options)
+                outcomes = [_outcome(row, broker.signature_of(actor.actor_name)) for row in rows]
             except InputChanged as error:
                 raise InvalidInput(f"{error}; pass restart=True to drop the earlier results, or another name") from None
             except BaseException:
                 if source is None and journal.is_empty:
                     journal.remove()
-                elif source is None:
+                elif source is None and journal.is_on_disk:
                     say(f"paceq: `paceq results {journal.id}` writes what had finished; with name=, a run can resume")
                 raise
             if source is None:
                 journal.remove()
-        signature = broker.signature_of(actor.actor_name)
-    return _answer([_outcome(row, signature) for row in rows], return_exceptions)
+    return _answer(outcomes, return_exceptions)
+
+
+@contextmanager
+def _recording_code(actor: Actor[Any, Any], journal: Journal, keep_results: bool) -> Iterator[None]:
+    """Refuse the successes of other code, and record this code. A value that the run changes is state, not code."""
+    state, code = journal.state, fingerprint_of(actor)
+    if journal.succeeded and not keep_results and (changed := changed_part(state.code, code)):
+        raise InvalidInput(
+            f"{changed} has changed since the earlier run of this name, which holds "
+            f"{plural(journal.succeeded, 'result')} ({journal.id}); "
+            "pass keep_results=True to keep them, or restart=True to run every item again"
+        )
+    state.code = with_known_state(code, state.code)
+    try:
+        yield
+    finally:
+        state.code = without_state(state.code, fingerprint_of(actor))
+        with suppress(JournalError):  # It must not take the place of the run's values, or of its own error.
+            journal.save()
 
 
 @contextmanager

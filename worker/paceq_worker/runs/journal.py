@@ -2,10 +2,12 @@
 
 import fcntl
 import os
+import shutil
 import struct
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -13,11 +15,13 @@ import msgspec
 
 from paceq.errors import InvalidInput, StoreError
 from paceq.outcome import CANCELLED, Error
+from paceq.store.directory import prepare_directory
 from paceq_worker.runs.row import Row
 
 FORMAT = 1
 PAGE_BYTES = 1 << 20
 
+_OPEN = os.O_RDWR | os.O_APPEND | os.O_CREAT
 _LINE = b"[%d,%b,%b,%b,%d]\n"
 _decode_line = msgspec.json.Decoder(tuple[int, msgspec.Raw, msgspec.Raw, Error | None, int]).decode
 _PLACE = struct.Struct("<QI")  # a line's offset and length; zeros where an item has none
@@ -38,6 +42,11 @@ class State(_Format):
     finished: bool = False  # every item had its turn, and the output was written
     trial: bool = False  # it covers only the first items
     queue: str | None = None  # while the store may hold a batch of this run
+    began: float | None = None  # when the run started, which orders the runs of one job and input
+    code: dict[str, str] | None = None  # the fingerprint of the job's code
+    limit: str | None = None  # the name of the run's own limit, if it took that over from an earlier run
+    falls_back: bool = False  # it has yet to replace the run before it, whose successes `--retry-failed` may take
+    spent: bool = False  # it is of no more use to a resume, and its results were written, so it may be tidied away
 
 
 def read_state(path: Path) -> State:
@@ -57,6 +66,10 @@ def write_all(descriptor: int, data: bytes) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
+def _line_of(row: Row) -> bytes:
+    return _LINE % (row.index, row.item, row.value or b"null", msgspec.json.encode(row.error), row.attempts)
+
+
 class Journal:
     """`path` is that of the state. Only the holder of `lock` may change the journal."""
 
@@ -67,8 +80,10 @@ class Journal:
         self._lines = path.with_suffix(".jsonl")
         self._places: IO[bytes] | None = None  # on disk, so that memory does not grow with the run
         self._loaded = 0
+        self._writing = threading.RLock()  # The input's thread writes too, in `adopt`.
+        self.was_deleted = False  # whether its files went while it was open
         with self._explained():
-            self._file = os.open(self._lines, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            self._file = os.open(self._lines, _OPEN, 0o600)
 
     def __enter__(self) -> Self:
         return self
@@ -77,8 +92,9 @@ class Journal:
         self.close()
 
     def close(self) -> None:
-        self._unload()
-        os.close(self._file)
+        with self._writing:
+            self._unload()
+            os.close(self._file)
 
     def try_lock(self) -> bool:
         try:
@@ -98,7 +114,10 @@ class Journal:
             raise InvalidInput(f"{self.id} is running in another process; wait for it, or `paceq cancel {self.id}`")
 
     def save(self) -> None:
-        with self._explained():
+        with self._writing, self._explained():
+            if not self.is_on_disk:
+                self._put_back()
+            os.fsync(self._file)  # for the lines that `adopt` wrote
             partial = self.path.with_suffix(".part")
             with open(partial, "wb") as file:
                 file.write(msgspec.json.encode(self.state))
@@ -109,6 +128,13 @@ class Journal:
     def finish(self, finished: bool) -> None:
         self.state.finished = finished
         self.save()
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether another process would find these outcomes. A deleted file can be read only while it is open."""
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._file), self._lines.stat())
+        return False
 
     @property
     def is_empty(self) -> bool:
@@ -124,22 +150,26 @@ class Journal:
 
     def append(self, rows: list[Row]) -> None:
         """Return once these are on the disk. An item that was cancelled is left out, and so runs on resume."""
-        encode = msgspec.json.encode
-        data = b"".join(
-            _LINE % (row.index, row.item, row.value or b"null", encode(row.error), row.attempts)
-            for row in rows
-            if not (row.error and row.error.type == CANCELLED)
-        )
-        if data:
-            with self._explained():
+        if data := b"".join(_line_of(row) for row in rows if not (row.error and row.error.type == CANCELLED)):
+            with self._writing, self._explained():
                 write_all(self._file, data)
                 os.fsync(self._file)
+            if not self.is_on_disk:
+                with suppress(JournalError):  # The open file still serves this run, and the next `save` tries again.
+                    self.save()
+
+    def adopt(self, row: Row) -> None:
+        """Add an outcome that another journal holds, for `get` to find at once. The next `save` syncs it."""
+        with self._writing, self._explained():
+            if self._places:  # Otherwise the run has ended, and the journal is closed.
+                offset, line = os.fstat(self._file).st_size, _line_of(row)
+                write_all(self._file, line)
+                self._index(self._places, row.index, offset, len(line))
 
     def load(self, repair: bool = False) -> None:
         """Index the lines that were added since the last call. `repair` cuts off a torn last one."""
         with self._explained(), open(self._file, "rb", closefd=False) as lines:
             self._places = self._places or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            places = self._places.fileno()
             lines.seek(self._loaded)
             for line in lines:
                 if not line.endswith(b"\n"):
@@ -151,9 +181,8 @@ class Journal:
                 except msgspec.DecodeError:
                     pass  # a power cut can leave a hole, whose items run again
                 else:
-                    os.pwrite(places, _PLACE.pack(self._loaded, len(line)), index * _PLACE.size)
+                    self._index(self._places, index, self._loaded, len(line))
                     self.succeeded += error is None
-                    self.extent = max(self.extent, index + 1)
                 self._loaded += len(line)
 
     def get(self, index: int) -> Row | None:
@@ -178,6 +207,25 @@ class Journal:
                     page, size = [], 0
         if page:
             yield page
+
+    def _index(self, places: IO[bytes], index: int, offset: int, size: int) -> None:
+        os.pwrite(places.fileno(), _PLACE.pack(offset, size), index * _PLACE.size)
+        self.extent = max(self.extent, index + 1)
+
+    def _put_back(self) -> None:
+        """Copy the open file to its name, which was deleted or moved, and go on with the copy."""
+        self.was_deleted = True
+        prepare_directory(self.path.parent.parent)
+        self.path.parent.mkdir(mode=0o700, exist_ok=True)
+        with (
+            open(self._file, "rb", closefd=False) as lines,
+            open(os.open(self._lines, _OPEN | os.O_TRUNC, 0o600), "ab") as copy,
+        ):
+            fcntl.flock(copy, fcntl.LOCK_EX)
+            lines.seek(0)
+            shutil.copyfileobj(lines, copy)
+            copy.flush()
+            os.dup2(copy.fileno(), self._file, inheritable=False)
 
     def _unload(self) -> None:
         if self._places:

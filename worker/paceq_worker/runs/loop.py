@@ -57,8 +57,8 @@ class Run:
         ordered: bool = True,
         retry: bool = False,
     ) -> None:
-        name = journal.id  # the limit's too, so that the rate's window carries over to a resume
-        feed = Feed(actor, options, name=name, streamed=True, keep=_ORPHANED, queue=queue, limit_name=name)
+        limit = journal.state.limit or journal.id  # It outlasts the batch, so the rate's window carries over.
+        feed = Feed(actor, options, name=journal.id, streamed=True, keep=_ORPHANED, queue=queue, limit_name=limit)
         self.stream = Stream(
             feed, self._unanswered(items), window, read_on=total is not None, tied=is_tied_to_caller(items)
         )
@@ -69,7 +69,7 @@ class Run:
 
         self._broker: Broker = actor.broker  # type: ignore[assignment]
         self._auto = [spec.name for spec in feed.policy.specs if spec.auto]
-        self._auto += [options.get("share") or name] if options.get("concurrency") == "auto" else []
+        self._auto += [options.get("share") or limit] if options.get("concurrency") == "auto" else []
         self._auto_due = 0.0
 
         self._seen = 0  # items read
@@ -89,7 +89,8 @@ class Run:
     def pump(self, write: Callable[[list[Row]], None], signals: Iterable[int] = (signal.SIGINT,)) -> None:
         """Return once `write` has had every row. After a signal or an error, running jobs finish and are kept."""
         state = self._journal.state
-        state.queue, state.finished, state.total = self._queue, False, self._total
+        state.queue, state.total = self._queue, self._total
+        state.finished = state.spent = False
         self._journal.save()
         with self._catching(signals), self.stream, self._meter:
             try:
@@ -109,11 +110,18 @@ class Run:
             state.total = self._seen if self.stream.read_all else self._total
             self._forget_batch()
 
+    def rows_at_hand(self) -> Iterator[Row]:
+        """After `pump` has failed: the outcomes that it had but did not write, in order, with gaps for the others."""
+        seen, sent = self._seen, set(self._sent)
+        for index in range(self._next, seen):
+            if row := self._early.get(index) if index in sent else self._journal.get(index):
+                yield row
+
     def _unanswered(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         """Runs on the input's thread."""
-        journal, known = self._journal, self._journal.extent
+        journal = self._journal
         for index, item in enumerate(items):
-            row = earlier_outcome(journal, index, item) if index < known else None
+            row = earlier_outcome(journal, index, item) if index < journal.extent else None
             if row is None or (row.error and self._retry):
                 self._sent.append(index)
                 self._seen = index + 1

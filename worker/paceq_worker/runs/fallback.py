@@ -1,0 +1,43 @@
+"""How `--retry-failed` takes successes from the runs that an unfinished run was going to replace."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from paceq import values
+from paceq.errors import EncodeError
+from paceq.units import plural
+from paceq_worker.runs.fingerprint import changed_part
+from paceq_worker.runs.journal import Journal
+
+
+class Fallback:
+    """Copies successes into `journal` from the `earlier` ones, which are loaded and come latest first."""
+
+    def __init__(self, journal: Journal, earlier: list[Journal]) -> None:
+        self._journal, self._earlier = journal, earlier
+        self._taken = Counter[Journal]()
+
+    def fill(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Pass the items on, each once the journal has whatever success there is for an equal item in its place."""
+        for index, item in enumerate(items):
+            own = self._journal.get(index)
+            if own is None or own.error:
+                with suppress(EncodeError):
+                    self._take(index, item)
+            yield item
+
+    def report(self) -> Iterator[str]:
+        for earlier, count in list(self._taken.items()):
+            changed = changed_part(earlier.state.code, self._journal.state.code or {})
+            since = f"; the code has changed since, in {changed}" if changed else ""
+            yield f"paceq: took {plural(count, 'result')} from the earlier run {earlier.id}{since}"
+
+    def _take(self, index: int, item: Any) -> None:
+        for earlier in self._earlier:
+            row = earlier.get(index)
+            if row and not row.error and row.item == values.encode(item):
+                self._journal.adopt(row)
+                self._taken[earlier] += 1
+                return
