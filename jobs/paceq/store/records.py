@@ -197,6 +197,21 @@ class Report(Record):
     runs: list[Run] | None = None
 
 
+class Tickets(Record):
+    """What changes among a process's callers of `Limit.acquire`. The entries of those `asked` travel as blobs."""
+
+    asked: list[Send] = []
+    withdrawn: list[str] = []
+    watched: list[str] = []  # The reply names those of these that have ended.
+
+
+class Ended(Struct):
+    """A ticket that is no longer in line. It has an error if the store failed it, and none if it was dropped."""
+
+    id: str
+    error: Error | None = None
+
+
 class Grant(Struct):
     """So many claimed entries of one lane. `starts` are offsets from the exchange, if a rate applies."""
 
@@ -217,3 +232,5 @@ class Exchanged(Struct):
     gates: dict[str, Route] = {}
     headers: list[str] = []
     cancels: list[str] = []
+    ended: list[Ended] = []
+    held_back: bool = False  # The server is full, and jobs wait for room.

@@ -2,11 +2,13 @@
 -- Adds a chunk of items to a batch. Repeating a chunk adds nothing.
 --
 -- Takes: id, writer, offset (items stored before), digest (of those and these), route,
---        groups ({keys, count}, with their entries as blobs), rejected (a count, with an entry and a result each).
+--        groups ({keys, count}, with their entries as blobs), rejected (a count, with an entry and a result each),
+--        full (see memory.lua).
 
 local batch, problem = batches.check_writer(args.id, args.writer, args.offset)
 if not batch then return problem end
 if args.offset < batch.total then return {} end
+if args.full and not memory.takes_chunk(batch) then return memory.refusal() end
 
 for _, group in ipairs(args.groups) do
   local list = {}

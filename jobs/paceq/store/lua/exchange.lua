@@ -2,7 +2,7 @@
 -- A worker's one call: renew its lease, commit what it finished, and claim jobs for its free slots.
 --
 -- Takes: lease, number (of this exchange), address, worker (to open the lease), update (a new `worker`),
---        reports and then tickets, with their blobs; progress, free, allowance, known_batches.
+--        reports and then tickets, with their blobs; progress, free, allowance, known_batches; full (see memory.lua).
 -- Gives: an `Exchanged` of records.py, with the claimed entries and then the batch headers attached.
 
 leases.notice_return()
@@ -24,6 +24,7 @@ lease = lease or leases.open(args.lease, args.worker)
 if args.update then leases.describe(lease.id, args.update) end
 lease.number = args.number
 leases.renew(lease)
+if not args.full then meta.added = nil end
 
 for id, progress in pairs(args.progress or {}) do
   if call('HEXISTS', keys.jobs, id) == 1 then singles.note(id).progress = progress end
@@ -33,6 +34,7 @@ if args.tickets then tickets.apply(args.tickets) end
 timers.fire()
 batches.tidy() -- before the claim, which can then take a callback that this queues
 claim.fill(lease, args.free)
+local held_back = args.full and memory.review_claim() or nil
 batches.tidy() -- before the reply, which must count the timers that this sets
 
 local granted, headers = {}, {}
@@ -49,6 +51,7 @@ local reply = cmsgpack.pack({
   gates = next(granted) and granted,
   headers = claim.headers,
   cancels = lease.cancels,
+  held_back = held_back,
   ended = watched and tickets.ended(watched),
   look_again = min(claim.look_again, timers.next(), now + leases.TERM) - now,
 })

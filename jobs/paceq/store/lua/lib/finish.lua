@@ -86,6 +86,7 @@ function finish.apply(lease, report)
   else
     leases.hold(lease, lane, -#list)
   end
+  if args.full then memory.charge_report(lane, report, list, blobs, outbox) end
   inform_limits(lane, report, list)
   verdicts[report.verdict](lane, report, list, blobs)
   for i, send in ipairs(report.sends or {}) do singles.follow_up(send, outbox[i]) end

@@ -8,6 +8,7 @@
 -- `args.full` says that the server is full: the caller sets it once the server has refused the plain call.
 
 local ALLOWANCE = 256 * 1024
+local MOST_SENT = 16 * 2 ^ 20 -- Past this, the jobs that are running can send no more.
 local OUTCOME = 64 -- about what Redis spends on an item's outcome, beyond its bytes
 local LOOK_AGAIN = 0.1 -- Nothing announces that there is room, so workers ask this often.
 
@@ -20,7 +21,7 @@ local function bytes_of(blobs)
   return bytes
 end
 
-function memory.charge(account, bytes)
+local function charge(account, bytes)
   meta.added = meta.added or {}
   meta.added[account] = (meta.added[account] or 0) + bytes
 end
@@ -34,7 +35,7 @@ function memory.charge_report(lane, report, list, blobs, outbox)
   elseif lane.batch then
     bytes = bytes + OUTCOME * #blobs
   end
-  memory.charge(lane.batch or lane.gate, bytes)
+  charge(lane.batch or lane.gate, bytes)
 end
 
 -- Whether the lane's jobs must wait for room.
@@ -69,4 +70,19 @@ end
 -- as no collector could make room for that one.
 function memory.takes_chunk(batch)
   return batch.streamed and batches.is_drained(batch) and call('EXISTS', keys.outcomes(batch.id)) == 0
+end
+
+-- Whether a full server takes a send from a running job. Refusing would fail the job, and making it wait could fill
+-- every slot while the jobs that would free memory stand behind. So the send counts as something that the job added.
+function memory.takes_send(sender, packed)
+  local lane_id = not sender.batch and call('HGET', keys.jobs, sender.id)
+  local account = lane_id and db.lanes:get(lane_id).gate or sender.batch and call('HGET', keys.names, sender.batch)
+  if not account or (meta.added and meta.added[account] or 0) > MOST_SENT then return false end
+  charge(account, #packed + OUTCOME)
+  return true
+end
+
+function memory.refusal()
+  return refusal('StoreFull',
+    'the store is out of memory: let workers drain it, delete finished batches, or raise maxmemory')
 end
