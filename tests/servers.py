@@ -164,7 +164,10 @@ class Sentinel(Server):
 
 
 class SentinelSet(Running):
-    """A `master`, a `replica` and a `sentinel`. `options` go to the first two."""
+    """A `master`, a `replica` and a `sentinel`. `options` go to the first two.
+
+    The replica reads from the master through the proxy `wire`, which can hold it back.
+    """
 
     name = "main"
 
@@ -189,17 +192,27 @@ class SentinelSet(Running):
         return self
 
     def _start_replica(self):
-        self.replica.options = [*self._options, "--replicaof", HOST, str(self.master.port)]
+        self.wire = Proxy(self.master)
+        self.replica.options = [*self._options, "--replicaof", HOST, str(self.wire.port)]
         self.replica.start()
         wait_until(lambda: self.replica.call("INFO")["master_link_status"] == "up")
+        wait_until(lambda: self.master.call("INFO").get("slave0", {}).get("state") == "online")
 
-    def failover(self):
-        """Kill the master once the replica has all its writes, promote the replica, and bring the other back."""
+    def failover(self, lag=None):
+        """Kill the master, promote the replica, and bring the other back.
+
+        The replica has every write, except those that are made while the function `lag` runs.
+        """
         wait_until(self._sentinel_sees_replica)
         self.master.call("CLIENT", "PAUSE", 60_000, "WRITE")
         offset = self.master.call("INFO")["master_repl_offset"]
         wait_until(lambda: self.replica.call("INFO")["slave_repl_offset"] >= offset)
+        if lag:
+            self.wire.hold()
+            self.master.call("CLIENT", "UNPAUSE")
+            lag()
         self.master.kill()
+        self.wire.stop()
         wait_until(lambda: self.sentinel.call("SENTINEL", "FAILOVER", self.name))
         self.master, self.replica = self.replica, self.master
         wait_until(lambda: self.sentinel.call("SENTINEL MASTER", self.name)["port"] == self.master.port)
@@ -210,7 +223,7 @@ class SentinelSet(Running):
         return any(one["flags"] == "slave" and one["master-link-status"] == "ok" for one in seen)
 
     def stop(self):
-        for server in (self.sentinel, self.replica, self.master):
+        for server in (self.sentinel, self.replica, self.master, self.wire):
             server.stop()
 
 
@@ -220,11 +233,13 @@ class Cluster(Running):
     SLOTS = 16384
 
     def __init__(self, directory, *options, size=2):
-        self._bus_ports = [free_port() for _ in range(size)]
-        self.nodes = [
-            Server(Path(directory, str(port)), "--cluster-enabled", "yes", "--cluster-port", port, *options)
-            for port in self._bus_ports
-        ]
+        self._directory, self._options, self._bus_ports = directory, options, []
+        self.nodes = [self._new_node() for _ in range(size)]
+
+    def _new_node(self):
+        self._bus_ports.append(port := free_port())
+        options = ["--cluster-enabled", "yes", "--cluster-port", port, *self._options]
+        return Server(Path(self._directory, str(port)), *options)
 
     @property
     def url(self):
@@ -244,17 +259,35 @@ class Cluster(Running):
         wait_until(lambda: all(b"cluster_state:ok" in node.call("CLUSTER", "INFO") for node in self.nodes))
         return self
 
-    def move(self, key):
-        """Move the slot of `key`, with all that it holds, to another node."""
+    def add_node(self):
+        """Start a master with no slots, and return it once all nodes know each other."""
+        self.nodes.append(new := self._new_node().start())
+        for node, bus_port in zip(self.nodes[:-1], self._bus_ports, strict=False):
+            new.call("CLUSTER", "MEET", HOST, node.port, bus_port)
+        ids = [node.call("CLUSTER", "MYID") for node in self.nodes]
+        wait_until(lambda: all(id in node.call("CLUSTER", "NODES") for node in self.nodes for id in ids))
+        wait_until(lambda: b"cluster_state:ok" in new.call("CLUSTER", "INFO"))
+        return new
+
+    def owner(self, key):
         slot = self.nodes[0].call("CLUSTER", "KEYSLOT", key)
         port = next(owner[1] for low, high, owner, *_ in self.nodes[0].call("CLUSTER", "SLOTS") if low <= slot <= high)
-        source = next(node for node in self.nodes if node.port == port)
-        target = next(node for node in self.nodes if node is not source)
+        return next(node for node in self.nodes if node.port == port)
+
+    def move(self, key, target=None, between=lambda: None):
+        """Move the slot of `key`, with all that it holds, to another node, by the steps of `redis-cli --cluster`.
+
+        `between` is called before each ten keys, and after the last.
+        """
+        slot, source = self.nodes[0].call("CLUSTER", "KEYSLOT", key), self.owner(key)
+        target = target or next(node for node in self.nodes if node is not source)
         target_id = target.call("CLUSTER", "MYID")
         target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
         source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
-        while keys := source.call("CLUSTER", "GETKEYSINSLOT", slot, 1000):
-            source.call("MIGRATE", HOST, target.port, "", 0, 10_000, "REPLACE", "KEYS", *keys)
+        while keys := source.call("CLUSTER", "GETKEYSINSLOT", slot, 10):
+            between()
+            source.call("MIGRATE", HOST, target.port, "", 0, 10_000, "KEYS", *keys)  # fails if the target has one
+        between()
         for node in (target, *self.nodes):
             node.call("CLUSTER", "SETSLOT", slot, "NODE", target_id)
 
@@ -267,11 +300,16 @@ class Proxy(Running):
     """A TCP proxy in front of `target`, a `Server` or a port. It listens from the moment it is made.
 
     `delay` is the seconds added each way, and can be changed at any time. `dropped` counts the replies dropped.
+    `rewrite` is a function that changes the bytes of replies.
     """
 
     def __init__(self, target, delay=0.0):
         self.delay = delay
         self.dropped = 0
+        self.rewrite = bytes
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._forgotten = set()
         self.target = getattr(target, "port", target)
         self._listener = socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
@@ -294,6 +332,18 @@ class Proxy(Running):
             self._drops.append((containing, done))
         return done
 
+    def hold(self):
+        """Deliver nothing until `resume`."""
+        self._flowing.clear()
+
+    def resume(self):
+        self._flowing.set()
+
+    def forget(self):
+        """Discard all that the open connections carry from now on, and tell neither end, as a NAT does."""
+        with self._lock:
+            self._forgotten |= self._sockets
+
     def cut(self):
         """Close every connection. New ones are still accepted."""
         with self._lock:
@@ -304,6 +354,7 @@ class Proxy(Running):
         _shut(self._listener)
         self._listener.close()
         self.cut()
+        self.resume()
 
     def _accept(self):
         with suppress(OSError):
@@ -337,12 +388,12 @@ class Proxy(Running):
             with self._lock:
                 self._sockets |= {client, server}
             requests = _spawn(self._pump, client, server, on_request)
-            self._pump(server, client, on_reply)
+            self._pump(server, client, on_reply, lambda data: self.rewrite(data))
             requests.join()
             with self._lock:
                 self._sockets -= {client, server}
 
-    def _pump(self, source, sink, passes):
+    def _pump(self, source, sink, passes, change=bytes):
         """Reads and writes on separate threads, so that a delay adds latency without limiting throughput."""
         pending = queue.SimpleQueue()
 
@@ -350,7 +401,9 @@ class Proxy(Running):
             with suppress(OSError):
                 for due, data in iter(pending.get, None):
                     time.sleep(max(0, due - time.monotonic()))
-                    sink.sendall(data)
+                    self._flowing.wait()
+                    if sink not in self._forgotten:
+                        sink.sendall(change(data))
             _shut(source, sink)
 
         writer = _spawn(deliver)

@@ -78,7 +78,7 @@ class _Desk:
                 else:
                     self._waiting[ticket.entry.id] = ticket
                     if event == "ask":
-                        self.store.send(ticket.send, pack(ticket.entry))
+                        self.store.send_ticket(ticket.send, pack(ticket.entry))
                     if event == "ask" and ticket.entry.costs:
                         self._audit(ticket)
             except Exception as error:
@@ -102,7 +102,7 @@ class _Desk:
                 # To a caller, a service that was given up on is one more limit that did not admit it.
                 error = finished.result.error
                 raise (TimeoutError if error.type == "Throttled" else InvalidInput)(error.message)
-            self.store.send(ticket.send, pack(ticket.entry))
+            self.store.send_ticket(ticket.send, pack(ticket.entry))
 
     def _refuse(self, ticket: _Ticket, error: Exception) -> None:
         if self._waiting.pop(ticket.entry.id, None):

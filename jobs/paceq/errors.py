@@ -34,6 +34,17 @@ class StoreUnavailable(StoreError, BrokerConnectionError):
         self.message = message
 
 
+class NotReplicated(StoreError):
+    """The job or batch `id` is stored, but fewer replicas than the URL's `?replicas=N` confirmed that they have it."""
+
+    def __init__(self, message: str, id: str) -> None:
+        super().__init__(message, id)
+        self.id = id
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class NotFound(PaceqError, LookupError):
     """No job or batch has this id."""
 

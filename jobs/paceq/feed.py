@@ -210,7 +210,8 @@ class Feed:
         if news == "sealed" and self.stored < self._opened.total:
             raise self._differs()
         if idle or news != "alive":
-            self.store.report_batch(self._place(), news, self._patience())
+            accepts = self.name if news == "sealed" and not self._batch.streamed else None
+            self.store.report_batch(self._place(), news, self._patience(), accepts)
 
     def _send_chunk(self) -> None:
         known = self._opened.total - self.stored  # items that an earlier submit of this name stored

@@ -149,7 +149,7 @@ class Outcomes(Store):
                 self._follow(result, attempt)
         self.inbox.wake(batch.new.name)
 
-    def report_batch(self, place: dict[str, Any], news: str, patience: Any = None) -> None:
+    def report_batch(self, place: dict[str, Any], news: str, *_: Any) -> None:
         batch = self._find(place["id"])
         if batch.news != "sealed":
             batch.news = news

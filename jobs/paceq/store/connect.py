@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import redis
 from redis import exceptions
@@ -18,6 +19,8 @@ from redis.sentinel import MasterNotFoundError, Sentinel
 from paceq.errors import InvalidInput, StoreError, StoreUnavailable
 
 Client = redis.Redis | redis.RedisCluster
+
+log = logging.getLogger("paceq.store")
 
 OLDEST_SERVER = 7
 
@@ -34,7 +37,8 @@ _URL = re.compile(
 )
 _PATHS = {"redis": r"/?(?P<db>\d*)/?", "sentinel": r"/(?P<master>[^/]+)/?(?P<db>\d*)/?", "cluster": r"/?(?P<db>0?)"}
 
-_TIMEOUTS = {"socket_connect_timeout": 2, "socket_timeout": 5}
+REPLY_TIMEOUT = 5
+_TIMEOUTS = {"socket_connect_timeout": 2, "socket_timeout": REPLY_TIMEOUT}
 # CLIENT SETINFO stays on: with no greeting at all, redis-py takes TLS 1.3's session tickets for a stray reply.
 _FIXED = {
     "decode_responses": False,
@@ -82,6 +86,17 @@ def connect(url: str) -> Client:
     return redis.Redis.from_pool(redis.ConnectionPool(**options))
 
 
+def required_replicas(url: str) -> int | None:
+    """The URL's `?replicas=N`, which is paceq's own option and not redis-py's."""
+    text = parse_qs(url.partition("?")[2], keep_blank_values=True).get("replicas", [None])[-1]
+    if text is not None and not re.fullmatch("[0-9]{1,4}", text):
+        raise InvalidInput(
+            f"the store's URL (--url or PACEQ_URL) has replicas={text!r}; "
+            "write how many replicas must have each job, like ?replicas=1, or 0 to wait for none"
+        )
+    return None if text is None else int(text)
+
+
 def _parse(url: str) -> tuple[str, list[tuple[str, int]], str, dict[str, Any]]:
     """Split a URL into its kind, its hosts, its Sentinel master's name and redis-py's options."""
     kind = next((name for name in _FORMS if url.lower().partition(":")[0].endswith(name)), "redis")
@@ -107,6 +122,7 @@ def _parse(url: str) -> tuple[str, list[tuple[str, int]], str, dict[str, Any]]:
             "with any of / ? # @ in a password percent-encoded"
         ) from None
 
+    given.pop("replicas", None)
     options = _TIMEOUTS | given | _FIXED
     _check_options(options, kind)
     if kind in ("sentinel", "cluster") and options.pop("connection_class", None):
@@ -159,17 +175,30 @@ def check_server(client: Client, key: str) -> None:
             info: Any = client.info(target_nodes=client.get_node_from_key(key))
         else:
             info = client.info()
-    except exceptions.NoPermissionError:
-        return
+    except exceptions.ResponseError as error:
+        if not is_withheld(error):
+            raise
+        info = {}
     version = str(info.get("redis_version", OLDEST_SERVER))
     if int(version.partition(".")[0]) < OLDEST_SERVER:
         raise StoreError(f"the store runs Redis {version}; upgrade it to Redis {OLDEST_SERVER} or newer, or to Valkey")
-    policy = info.get("maxmemory_policy", "noeviction")
-    if info.get("maxmemory") and policy != "noeviction" and os.environ.get("PACEQ_ALLOW_EVICTION") != "1":
+    if os.environ.get("PACEQ_ALLOW_EVICTION") == "1":
+        return
+    if not (policy := info.get("maxmemory_policy")):
+        log.warning(
+            "could not check whether the store may evict jobs, as its INFO is withheld or shows no maxmemory-policy; "
+            "make sure that the policy is noeviction, then silence this with PACEQ_ALLOW_EVICTION=1"
+        )
+    elif policy != "noeviction" and info.get("maxmemory") != 0:  # Hosted servers have a cap that they may not show.
         raise StoreError(
-            f"the store may evict jobs when it fills up: it has maxmemory set and maxmemory-policy {policy}; "
+            f"the store may evict jobs when it fills up: its maxmemory-policy is {policy}; "
             "set maxmemory-policy to noeviction, or accept the risk with PACEQ_ALLOW_EVICTION=1"
         )
+
+
+def is_withheld(error: exceptions.ResponseError) -> bool:
+    """Whether the server does not offer the command, or does not permit it to this user."""
+    return isinstance(error, exceptions.NoPermissionError) or "unknown command" in str(error)
 
 
 def translate(error: Exception, where: str) -> StoreError:

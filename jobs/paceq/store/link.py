@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 import hiredis
 import msgspec
 from redis import RedisCluster, exceptions
+from redis.sentinel import MasterNotFoundError
 
 from paceq import errors
-from paceq.errors import InvalidInput, StoreError, StoreUnavailable
-from paceq.store import scripts
-from paceq.store.connect import Client, check_server, connect, redact, translate
+from paceq.errors import InvalidInput, NotReplicated, StoreError, StoreUnavailable
+from paceq.store import scripts, topology
+from paceq.store.connect import REPLY_TIMEOUT, Client, check_server, connect, redact, required_replicas, translate
 from paceq.store.local import Access, LocalStore, open_local
+from paceq.store.replicas import LAG, Replicas
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -27,7 +29,10 @@ log = logging.getLogger("paceq.store")
 pack = msgspec.msgpack.Encoder().encode
 
 HURRY = 2.0  # how long a caller that has someone waiting goes on trying
+LONGEST_MOVE = 30.0  # how long every caller waits for a Cluster that is moving the namespace
 Patience = Callable[[], bool]
+# What follows a command on the same connection. It is given the pool and the connection.
+Sequel = Callable[[Any, Any], None]
 
 _opening = threading.RLock()
 os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening._at_fork_reinit)  # type: ignore[attr-defined]
@@ -58,6 +63,24 @@ def _drop(pool: Any, connection: Any, others: list[Any]) -> None:
             connection = others.pop()
 
 
+def _execute_borrowed(pool: Any, words: tuple[Any, ...], then: Sequel | None) -> Any:
+    """Run a command on a connection that goes straight back to its pool, which the application may be using too."""
+    connection = pool.get_connection()
+    try:
+        connection.send_packed_command([hiredis.pack_command(words)])
+        if connection.socket_timeout is None and not connection.can_read(REPLY_TIMEOUT):
+            raise exceptions.TimeoutError(f"no reply within {REPLY_TIMEOUT} s")
+        reply = connection.read_response()
+        if then:
+            then(pool, connection)
+        return reply
+    except BaseException:
+        connection.disconnect()  # It may be half way through a reply, or lead to a master that was demoted.
+        raise
+    finally:
+        pool.release(connection)
+
+
 class Link:
     """Touches no server until it is used. With neither `url` nor `client`, that is PACEQ_URL, else the local store."""
 
@@ -75,6 +98,7 @@ class Link:
         self._local: dict[Access, LocalStore] = {}
         self._checked = False
         self._has_functions = True
+        self._replicas: Replicas | None = None  # None where no call waits for replicas
         self._idle: dict[Client, list[Any]] = {}  # by client, as a call may outlast `close`
 
     @property
@@ -114,30 +138,59 @@ class Link:
         attached: type[A] = object,  # type: ignore[assignment]
         blobs: Sequence[bytes] = (),
         patience: Patience | None = None,
+        replicate: bool = False,
+        promise: Callable[[T], str | None] | None = None,
     ) -> tuple[T, list[A]]:
-        """Run the script `lua/<name>.lua`. Every script is safe to repeat, which this does if the reply is lost."""
+        """Run the script `lua/<name>.lua`. Every script is safe to repeat, which this does if the reply is lost.
+
+        `replicate` waits for the store's replicas: see replicas.py. A call that accepts work also has a `promise`,
+        which gives that work's id from the reply. Under `?replicas=N`, it raises `NotReplicated` if too few have it.
+        """
         if self.clock:
             arguments = {**arguments, "now": self.clock()}
+        if replicate and not self._checked:
+            self.persist(lambda _: None, patience)  # Connecting settles whether there is anything to wait for.
+        kept, then = True, None
+        if replicate and (replicas := self._replicas):
+            arguments, insist = {**arguments, "replicate": True}, bool(promise and replicas.required)
+
+            def then(pool: Any, connection: Any) -> None:
+                nonlocal kept
+                kept = replicas.wait(pool, connection, insist) or not insist
+
         words = (1, self.prefix, pack(arguments), *blobs)
-        parts = self.persist(lambda client: self._evaluate(client, name, words), patience)
+        parts = self.persist(lambda client: self._evaluate(client, name, words, then), patience)
         data = parts.pop()
         if data.startswith(_MAP_OF_2) and (refusal := _decoder(_Refusal)(data)).refused:
             raise getattr(errors, refusal.refused)(refusal.message)
-        return _decoder(reply)(data), list(map(_decoder(attached), parts))  # type: ignore[arg-type]
+        answer = _decoder(reply)(data)  # type: ignore[arg-type]
+        if not kept and promise and (id := promise(answer)):
+            raise NotReplicated(
+                f"{id} is stored and will run, but a failover could lose it: fewer replicas than ?replicas= asks for "
+                f"confirmed it within {LAG:g} s; check the replicas of the store at {self.location}",
+                id,
+            )
+        return answer, parts and list(map(_decoder(attached), parts))  # type: ignore[arg-type]
 
     def persist(self, command: Callable[[Client], T], patience: Patience | None = None) -> T:
         """Try `command` for a moment or, once the store has been reached, for as long as `patience()` holds."""
-        began, pause, warned = time.monotonic(), 0.0, False
+        first_failure, pause, warned = 0.0, 0.0, False
         while True:
             try:
                 result = command(self._client if self._checked and self._client else self._connect())
             except (exceptions.RedisError, exceptions.RedisClusterException, StoreUnavailable) as cause:
-                error = cause if isinstance(cause, StoreError) else translate(cause, self.location)
-                late = time.monotonic() - began > HURRY
-                patient = patience() if patience and self._checked else not late
-                if not (patient and isinstance(error, StoreUnavailable)):
+                if not isinstance(error := self._explain(cause), StoreUnavailable):
                     raise error from None
-                if late and not warned:
+                # A connection that was dropped in silence shows only as a timeout, which may use up all the caller's
+                # time. That says nothing of the server, so a new connection always gets a try.
+                dropped = not first_failure and isinstance(cause, exceptions.TimeoutError | MasterNotFoundError)
+                first_failure = first_failure or time.monotonic()
+                topology.rediscover(self._client, cause)
+                away = time.monotonic() - first_failure
+                moving = topology.is_moving(self._client, cause) and away < LONGEST_MOVE
+                if not (dropped or moving or (patience() if patience and self._checked else away <= HURRY)):
+                    raise error from None
+                if away > HURRY and not warned:
                     log.warning("%s; still trying", error)
                     warned = True
                 time.sleep(pause)
@@ -149,23 +202,28 @@ class Link:
                     log.warning("the store at %s answers again", self.location)
                 return result
 
-    def _evaluate(self, client: Client, name: str, words: tuple[Any, ...]) -> Any:
+    def _explain(self, cause: Exception) -> StoreError:
+        if topology.is_moving(self._client, cause):
+            return StoreUnavailable(f"the Cluster at {self.location} is moving the namespace to another node")
+        return cause if isinstance(cause, StoreError) else translate(cause, self.location)
+
+    def _evaluate(self, client: Client, name: str, words: tuple[Any, ...], then: Sequel | None) -> Any:
         while self._has_functions:
             try:
-                return self.execute(client, "FCALL", f"{scripts.version()}_{name}", *words)
+                return self.execute(client, "FCALL", scripts.function_name(name), *words, then=then)
             except exceptions.ResponseError as error:
                 if not re.search("Function not found|unknown command|'fcall'", str(error), re.IGNORECASE):
                     raise
                 self._has_functions = "not found" in str(error) and self._install(client)
         sha, source = scripts.standalone(name)
         try:
-            return self.execute(client, "EVALSHA", sha, *words)
+            return self.execute(client, "EVALSHA", sha, *words, then=then)
         except exceptions.NoScriptError:
-            return self.execute(client, "EVAL", source, *words)
+            return self.execute(client, "EVAL", source, *words, then=then)
 
     def _install(self, client: Client) -> bool:
         try:
-            scripts.install(client, self.prefix)
+            scripts.install(topology.master_of(client, self.prefix))
         except exceptions.ResponseError as error:  # not offered, not permitted, or out of memory
             if isinstance(translate(error, ""), StoreUnavailable):
                 raise
@@ -173,10 +231,14 @@ class Link:
             return False
         return True
 
-    def execute(self, client: Any, *words: Any) -> Any:
-        """`client.execute_command`, less the two thirds of its time that go on its pool and its packing."""
+    def execute(self, client: Any, *words: Any, then: Sequel | None = None) -> Any:
+        """Run a command on the namespace's master, once, and follow no redirect.
+
+        Connections to a single server are held between calls, since redis-py's pool and packing take two thirds of a
+        call's time.
+        """
         if (idle := self._idle.get(client)) is None:
-            return client.execute_command(*words)
+            return _execute_borrowed(topology.master_of(client, self.prefix).connection_pool, words, then)
         pool = client.connection_pool
         try:
             connection = idle.pop()
@@ -189,6 +251,8 @@ class Link:
         try:
             connection.send_packed_command([hiredis.pack_command(words)], check_health=False)
             reply = connection.read_response()
+            if then:
+                then(pool, connection)
         except BaseException:
             # It may be half way through a reply. If the server went, the others are dead too.
             _drop(pool, connection, idle)
@@ -206,5 +270,8 @@ class Link:
                     self._idle[self._client] = []
             client = self._client
         check_server(client, self.prefix)
+        required = required_replicas(self.url) if self.url and self._own_client else None
+        if required or (required is None and topology.can_fail_over(client)):
+            self._replicas = self._replicas or Replicas(required, self.location)
         self._checked = True
         return client

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from redis import RedisCluster
 from redis.exceptions import ResponseError
 
 _FOLDER = Path(__file__).with_name("lua")
@@ -47,6 +46,12 @@ def version() -> str:
 
 
 @cache
+def function_name(name: str) -> bytes:
+    """A script's name for FCALL."""
+    return f"{version()}_{name}".encode()
+
+
+@cache
 def standalone(name: str) -> tuple[str, str]:
     """A script for EVAL: its hash and its source."""
     flags, function = _scripts()[name]
@@ -54,8 +59,8 @@ def standalone(name: str) -> tuple[str, str]:
     return _sha(source), source
 
 
-def install(client: Any, key: str) -> None:
-    """Load the functions on the server that holds `key`."""
+def install(server: Any) -> None:
+    """Load the functions, through a client of one server."""
     # Lua's own libraries cannot be used while loading, so the first call sets ours up.
     lines = [f"#!lua name={version()}", "local function build()", _library(), "return {"]
     lines += [f"{name} = {function}," for name, (_, function) in _scripts().items()]
@@ -67,7 +72,6 @@ def install(client: Any, key: str) -> None:
             f"redis.register_function{{function_name='{version()}_{name}', callback={callback}, flags={{{listed}}}}}"
         ]
 
-    server = client.get_redis_connection(client.get_node_from_key(key)) if isinstance(client, RedisCluster) else client
     others = server.function_list("paceq_*")
     # Those of past releases would stay for ever. One that is still in use is loaded again by its user.
     for other in others if len(others) >= _MOST_VERSIONS else ():

@@ -18,7 +18,7 @@ from dramatiq.common import q_name
 from msgspec import Struct
 from redis import RedisError
 
-from paceq.errors import InvalidInput
+from paceq.errors import InvalidInput, NotReplicated, StoreError
 from paceq.outcome import Error
 from paceq.store.connect import connect, redact, translate
 from paceq.store.link import pack
@@ -127,7 +127,17 @@ class _Move:
         return unread
 
     def _add(self, messages: list[dict[str, Any]], blobs: list[bytes]) -> int:
-        return self._store.call("adopt", {"forget": self._deleted, "messages": messages}, _Added, blobs=blobs)[0].added
+        arguments, first = {"forget": self._deleted, "messages": messages}, messages[0]["mark"] if messages else None
+        try:
+            reply, _ = self._store.call(
+                "adopt", arguments, _Added, blobs=blobs, replicate=True, promise=lambda _: first
+            )
+        except NotReplicated:
+            raise StoreError(
+                f"too few replicas of the store at {self._store.location} confirmed the last messages, "
+                "so they also stay with Dramatiq; check the replicas, and run this again"
+            ) from None
+        return reply.added
 
     def _convert(self, data: bytes, dead: bool) -> list[Any]:
         """A message's send, its entry and, if it is dead, its result. Only JSON is read: a pickle would run code."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -26,6 +27,7 @@ from paceq.store.records import (
 PAGE = 1000  # the most entries that one call carries; Lua's `unpack` fails at 8,000 values
 
 _decode_finished = msgspec.msgpack.Decoder(Finished).decode
+_its_id = attrgetter("id")
 
 
 class _Reply(msgspec.Struct, array_like=True):
@@ -60,7 +62,12 @@ class Store(Link):
 
     def send(self, send: Send, entry: bytes, address: str | None = None) -> str | None:
         """Return the id of the job, or of the one that stands for it; None if its backlog is full."""
-        return self.call("send", {"send": send, "address": address}, _Facts, blobs=[entry])[0].id
+        arguments = {"send": send, "address": address}
+        return self.call("send", arguments, _Facts, blobs=[entry], replicate=True, promise=_its_id)[0].id
+
+    def send_ticket(self, send: Send, entry: bytes) -> None:
+        """Queue a caller of `acquire`. This waits for no replica, as a ticket that is lost is sent again."""
+        self.call("send", {"send": send}, _Facts, blobs=[entry])
 
     def job_result(
         self, job_id: str, address: str | None = None, patience: Patience | None = None
@@ -74,16 +81,18 @@ class Store(Link):
 
     def control_jobs(self, action: Action, ids: Sequence[str]) -> tuple[int, int]:
         """Return how many of these jobs exist, and how many the action changed."""
-        replies = [
-            self.call("job_control", {"action": action, "ids": ids[start : start + 100]}, _Facts)[0]
-            for start in range(0, len(ids), 100)
-        ]
+        replies = [self._control_some(action, ids[start : start + 100]) for start in range(0, len(ids), 100)]
         return sum(reply.found for reply in replies), sum(reply.changed for reply in replies)
+
+    def _control_some(self, action: Action, ids: Sequence[str]) -> _Facts:
+        promise = (lambda facts: ids[0] if facts.found else None) if action == "retry" else None
+        arguments = {"action": action, "ids": ids}
+        return self.call("job_control", arguments, _Facts, replicate=action != "delete", promise=promise)[0]
 
     # Batches
 
     def open_batch(self, batch: NewBatch, blobs: list[bytes]) -> Opened:
-        return self.call("batch_open", {"batch": batch}, Opened, blobs=blobs)[0]
+        return self.call("batch_open", {"batch": batch}, Opened, blobs=blobs, replicate=True)[0]
 
     def append(
         self,
@@ -97,10 +106,16 @@ class Store(Link):
     ) -> None:
         """`place` is the batch's id, its writer and the offset."""
         arguments = {**place, "route": route, "groups": groups, "rejected": rejected, "digest": digest}
-        self.call("batch_append", arguments, _Reply, blobs=blobs, patience=patience)
+        self.call("batch_append", arguments, _Reply, blobs=blobs, patience=patience, replicate=True)
 
-    def report_batch(self, place: dict[str, Any], news: str, patience: Patience | None = None) -> None:
-        self.call("batch_report", {**place, "news": news}, _Reply, patience=patience)
+    def report_batch(
+        self, place: dict[str, Any], news: str, patience: Patience | None = None, accepts: str | None = None
+    ) -> None:
+        """`accepts` is the batch's name, if this is the call after which `submit` returns."""
+        arguments = {**place, "news": news}
+        self.call(
+            "batch_report", arguments, _Reply, patience=patience, replicate=bool(accepts), promise=lambda _: accepts
+        )
 
     def read_batch(
         self,
@@ -132,7 +147,10 @@ class Store(Link):
     def control_batch(self, action: Action, name: str) -> int:
         """Return how many items the action concerns."""
         arguments = {"action": action, "name": name, "token": os.urandom(8).hex()}
-        changed = self.call("batch_control", arguments, _Facts)[0].changed
+        promise = (lambda _: name) if action == "retry" else None
+        changed = self.call("batch_control", arguments, _Facts, replicate=action != "delete", promise=promise)[
+            0
+        ].changed
         self.upkeep()
         return changed
 
@@ -162,12 +180,12 @@ class Store(Link):
     ) -> bool:
         """Return whether any running worker or unfinished job declares the limit."""
         arguments = {"name": name, "key": key, "numbers": numbers, "paused": paused, "reset": reset}
-        declared = self.call("limit_control", arguments, _Facts)[0].declared
+        declared = self.call("limit_control", arguments, _Facts, replicate=True)[0].declared
         self.upkeep()
         return declared
 
     def pause_queue(self, name: str, paused: bool) -> None:
-        self.call("queue_control", {"name": name, "paused": paused}, _Reply)
+        self.call("queue_control", {"name": name, "paused": paused}, _Reply, replicate=True)
 
     def queue_size(self, name: str) -> int:
         return self.call("queue_size", {"name": name}, _Facts)[0].size

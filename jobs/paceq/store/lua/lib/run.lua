@@ -23,6 +23,8 @@ local function run(body, writes, call_keys, call_words)
     gates.tidy()
     limits.tidy()
     buckets.save()
+    -- WAIT covers only what its connection wrote, and a repeated call changes nothing. So one record is rewritten.
+    if args.replicate then db.meta.stored.meta = nil end
     for _, each in pairs(db) do each:save() end
   end
   return answer(reply)
