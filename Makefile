@@ -1,16 +1,32 @@
 # Every target sets up what it needs in .venv. `make test PYTHON=python3.13` picks the Python of a new one.
 PYTHON ?= python3
 BIN := .venv/bin
+NEWEST_PYTHON := 3.14
+CORE_OPTIONS ?= -n 4
+EVERYTHING := --group dev --editable ".[dashboard,django,otel,prometheus]"
 # Tests and benchmarks start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test test-oldest test-newest lint chaos bench
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/pytest -n 4
+
+# The core of the suite, with each dependency at its lower bound in pyproject.toml.
+test-oldest: .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/python .ci/lower_bounds.py > .venv-oldest/bounds.txt
+	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/bounds.txt $(EVERYTHING)
+	.venv-oldest/bin/pytest -m core $(CORE_OPTIONS)
+
+# The core of the suite, on conda-forge's build of the newest Python.
+test-newest: .venv/.dev .venv/python$(NEWEST_PYTHON)/bin/python
+	$(BIN)/uv venv --quiet --clear --python .venv/python$(NEWEST_PYTHON)/bin/python .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest $(EVERYTHING)
+	.venv-newest/bin/pytest -m core $(CORE_OPTIONS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,6 +42,9 @@ bench: .venv/.dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+.venv/python$(NEWEST_PYTHON)/bin/python: | .venv/.dev
+	$(BIN)/python .ci/fetch_python.py $(NEWEST_PYTHON) .venv/python$(NEWEST_PYTHON)
+
 .venv/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
@@ -33,5 +52,5 @@ $(BIN)/pip:
 # pip reads dependency groups from 25.1 on.
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check "pip>=25.1"
-	$(BIN)/pip install --quiet --disable-pip-version-check --group dev --editable ".[dashboard,django,otel,prometheus]"
+	$(BIN)/pip install --quiet --disable-pip-version-check $(EVERYTHING)
 	@touch $@ .venv/.base

@@ -1,0 +1,11 @@
+"""Print each dependency in pyproject.toml at its lower bound, as constraints for an installer."""
+
+import re
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+for requirements in [project["dependencies"], *project["optional-dependencies"].values()]:
+    for requirement in requirements:
+        if bound := re.match(r"([\w-]+)(?:\[.*\])?>=([\w.]+)", requirement):
+            print(f"{bound[1]}=={bound[2]}")
