@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from commands import Shell, finish
+from paceq.inspection.inspector import Inspector
 from paceq_cli.launch import Launch
 from paceq_cli.nocode import spec_from_options
 from paceq_worker.runs.shelf import open_journal
@@ -194,6 +195,15 @@ def test_a_run_that_loses_its_local_store_too_writes_what_it_has_and_can_resume(
     assert "was deleted during the run" in done.err
     assert paceq(*RUN, "--resume").values == ["A", "HOLD", "C"]
     assert paceq.calls.count("a") == paceq.calls.count("c") == 1
+
+
+def test_a_run_that_loses_its_folder_and_its_batch_writes_each_result_at_hand_in_its_place(paceq, broker):
+    process = delete_folder_during_a_run(paceq, "--format", "values", "--shutdown-timeout", "0.01s")
+    broker.store.control_batch("delete", Inspector(broker).batches()[0].id)
+    done = finish(process)
+    assert (done.status, (paceq.folder / "out.jsonl").read_text(), paceq.kept) == (3, "A\n\nC\n", 2)
+    assert "the items that had finished, and no others" in done.err
+    assert paceq("results", paceq.journal.stem, "--format", "values").out == "A\n\nC\n"
 
 
 def test_a_journal_that_cannot_be_put_back_is_not_said_to_be_kept(paceq):

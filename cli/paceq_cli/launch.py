@@ -11,6 +11,7 @@ from dramatiq import Actor
 from paceq_cli.nocode import CommandSpec, Spec, build
 from paceq_worker.runs.fingerprint import Fingerprint, digest_of_file
 from paceq_worker.runs.loop import new_queue
+from paceq_worker.runs.queued import Queued
 from paceq_worker.runs.sizing import DEFAULT_SLOTS
 from paceq_worker.supervisor import Settings, Supervisor
 from paceq_worker.targets import files_of, load_job
@@ -26,6 +27,7 @@ class Launch:
         self._target, self._processes, self._shutdown_timeout = target, processes, shutdown_timeout
         self._supervisor: Supervisor | None = None
         self.slots = 0
+        self.queued = Queued()
 
     @property
     def error(self) -> Exception | None:
@@ -71,7 +73,7 @@ class Launch:
             shutdown_timeout=self._shutdown_timeout,
             quiet=True,
         )
-        self._supervisor = Supervisor(settings)
+        self._supervisor = Supervisor(settings, self.queued.add)
         self._supervisor.start()
 
     def stop(self) -> None:

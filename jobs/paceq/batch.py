@@ -176,4 +176,5 @@ def batch_of(feed: Feed, actor: Actor[Any, Any]) -> Batch:
     """A handle that knows how many items were stored, and so notices if the store loses some."""
     batch = Batch(feed.name, actor.broker)  # type: ignore[arg-type]
     batch._stored = feed.stored
+    batch.broker.note_sent(actor.actor_name, feed.stored)
     return batch

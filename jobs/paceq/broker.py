@@ -29,6 +29,9 @@ from paceq.units import is_amount
 # Jobs declared with no broker of their own, by name. They follow whichever broker is the global one.
 followers: dict[str, Actor[Any, Any]] = {}
 
+# Each is called with the broker, the job's name and a count, whenever this process adds jobs to a store.
+on_sent: list[Callable[["Broker", str, int], None]] = []
+
 # Outcomes report failures. Without this, a program that sets up no logging gets a bare line for each as well.
 logging.getLogger("dramatiq.middleware.retries").addHandler(logging.NullHandler())
 
@@ -134,6 +137,7 @@ class Broker(dramatiq.Broker):
                 raise
             if not (context and context.defer_send(message, send, entry)):
                 return self._store(message, delay, send, entry) or self._full(message, delay, send, entry)
+            self.note_sent(message.actor_name)
         self._emit_enqueue(self.emit_after, message, delay)
         return message
 
@@ -169,8 +173,14 @@ class Broker(dramatiq.Broker):
         if job_id != message.message_id:
             # Changed in place, because Dramatiq's groups and pipelines read results through the message that they gave.
             object.__setattr__(message, "message_id", job_id)
+        elif on_sent:
+            self.note_sent(message.actor_name)
         self._emit_enqueue(self.emit_after, message, delay)
         return message
+
+    def note_sent(self, actor_name: str, count: int = 1) -> None:
+        for listener in list(on_sent):
+            listener(self, actor_name, count)
 
     def _emit_enqueue(self, emit: Callable[..., None], message: Message[Any], delay: int | None) -> None:
         if not _DEAF.issuperset(map(type, self.middleware)):

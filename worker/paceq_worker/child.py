@@ -16,6 +16,7 @@ from paceq import acquire, logs
 from paceq.errors import InvalidInput, PaceqError, StoreError, StoreUnavailable
 from paceq.store import Store
 from paceq_worker.channel import DEPUTY, Channel, Settings, map_shared
+from paceq_worker.runs.queued import noting_sends
 from paceq_worker.runs.terminal import erasing_prints
 from paceq_worker.supervised import SupervisedWorker
 from paceq_worker.targets import ImportFailed, load_targets
@@ -71,13 +72,17 @@ class Child:
         broker.store.open("serve")
         self._tell_of_lease(broker.store, lease, True)
         self._worker = SupervisedWorker(broker, actors, lease, settings, self._channel, self._shared)
-        self._worker.serve()
+        with noting_sends(self._tell_of_sends) if settings.quiet else nullcontext():  # A run's summary names them.
+            self._worker.serve()
         if self._worker.slots.busy:
             atexit.unregister(acquire.close_desks)  # those jobs keep what they acquired until this process is gone
 
     def _tell_of_lease(self, store: Store, lease: str, is_open: bool) -> None:
         address = None if store.is_given or self._has_moved else [store.url, store.namespace]
         self._channel.send("lease" if is_open else "lease ended", id=lease, store=address)
+
+    def _tell_of_sends(self, name: str, file: str | None, count: int) -> None:
+        self._channel.send("sent", name=name, file=file, count=count)
 
     def _deputise(self, store: Store) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: None)  # it is needed until the others have stopped

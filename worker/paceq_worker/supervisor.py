@@ -29,8 +29,9 @@ _TRIES = 3  # failed starts in a row, after which only a daemon goes on
 class Supervisor:
     """Its methods may be called from any thread, and `reload` and `request_stop` from a signal handler too."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_sent: Callable[..., None] = lambda **_: None) -> None:
         self.settings = settings
+        self._on_sent = on_sent  # It hears of the jobs that a run's processes queue.
         self.error: Exception | None = None  # why it stopped by itself
         self._children: list[Process] = []  # replaced, never changed, as other threads read it
         self._guarantors: dict[Address, Guarantor] = {}
@@ -181,6 +182,8 @@ class Supervisor:
                 child.ready_at, self._has_served, self._forks = time.monotonic(), True, details["forks"]
             case "failed":
                 child.failure = _error(**details)
+            case "sent":
+                self._on_sent(**details)
             case "leaving":
                 child.leaving = True
             case "closing":

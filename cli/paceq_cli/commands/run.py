@@ -88,11 +88,12 @@ def run(
     stop_on_signals()
 
     with ExitStack() as stack, ExitStack() as writing:
-        output = writing.enter_context(open_output(output_path, output_format, input_path))
+        output = writing.enter_context(open_output(output_path, output_format, input_path, not unordered))
         divert_prints()
         given = None if job else open_input(source, first)  # a template's placeholders depend on the header
         spec = spec_from_options(**nocode, retries=options["retries"], columns=given and _columns(source, given))
         launch = Launch(spec or job or "", *sizes)
+        stack.callback(_report_queued, launch)  # This comes last, once the workers have told of all that they sent.
         stack.callback(launch.kill)
         launch.provide(bound_of(asked))
         actor = launch.load()
@@ -204,6 +205,11 @@ def _continuing(mode: Mode) -> str:
 
 def _how(purpose: str, given: Input, flag: str) -> str:
     return f"{purpose}{'' if given.path else ', pipe the same input into'}:\n  {command_with(flag)}"
+
+
+def _report_queued(launch: Launch) -> None:
+    if lines := launch.queued.report():
+        say(*lines)
 
 
 def _report(loop: Run, journal: Journal, source: Source, given: Input, began: float) -> Exit:

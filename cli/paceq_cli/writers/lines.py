@@ -20,6 +20,17 @@ def jsonl_line(row: Row) -> bytes:
     return _FAILURE % (row.index, item, error.encode(errors="backslashreplace"), row.attempts)
 
 
+class PlacedValues:
+    """`value_line` for rows in input order. An item with no outcome yet is an empty line too, as a failure is."""
+
+    def __init__(self) -> None:
+        self._next = 0
+
+    def __call__(self, row: Row) -> bytes:
+        skipped, self._next = row.index - self._next, row.index + 1
+        return b"\n" * skipped + value_line(row)
+
+
 def value_line(row: Row) -> bytes:
     """A string raw and any other value as JSON. A failure is an empty line, so that later lines keep their place."""
     if row.error is not None:

@@ -12,7 +12,7 @@ import click
 from paceq.errors import InvalidInput
 from paceq_cli.paths import extension
 from paceq_cli.writers.destination import Destination
-from paceq_cli.writers.lines import jsonl_line, value_line
+from paceq_cli.writers.lines import PlacedValues, jsonl_line, value_line
 from paceq_cli.writers.table import Table
 from paceq_worker.runs.journal import write_all
 from paceq_worker.runs.row import Row
@@ -27,14 +27,17 @@ class Output(NamedTuple):
     spare: Callable[[], bool]  # See `Destination.spare`.
 
 
-def open_output(path: str | None, format: str | None, input_path: str | None) -> AbstractContextManager[Output]:
+def open_output(
+    path: str | None, format: str | None, input_path: str | None, ordered: bool = True
+) -> AbstractContextManager[Output]:
     """Check the output now, and open it when the `with` block starts. None and `-` are the standard streams.
 
         with open_output("located.csv", None, "addresses.csv") as output:
             output.write(rows)
 
     A file appears under its name only when the block ends without an exception. Raises `InvalidInput` for a place
-    that cannot be written; later failures, such as a closed pipe or a full disk, are `OSError`s.
+    that cannot be written; later failures, such as a closed pipe or a full disk, are `OSError`s. `ordered` says
+    that rows will come in input order.
     """
     path = None if path == "-" else path
     if format is None and extension(path) in ("xlsx", "xls", "tsv"):
@@ -45,7 +48,7 @@ def open_output(path: str | None, format: str | None, input_path: str | None) ->
     destination = Destination(path, input_path)
     if format == "csv":
         return _table_output(destination)
-    return _line_output(destination, jsonl_line if format == "jsonl" else value_line)
+    return _line_output(destination, jsonl_line if format == "jsonl" else PlacedValues() if ordered else value_line)
 
 
 @contextmanager

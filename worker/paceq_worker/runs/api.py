@@ -9,7 +9,7 @@ import dramatiq
 from dramatiq import Actor
 
 from paceq import Broker, InvalidInput, JobFailed, Outcome, PaceqError, job, values
-from paceq.context import refuse_to_wait_in_job
+from paceq.context import refuse_to_wait_in_job, running
 from paceq.feed import BatchOptions
 from paceq.inputs import check_items
 from paceq.limit import check_name, parse_numbers
@@ -21,6 +21,7 @@ from paceq_worker.runs.fingerprint import changed_part, with_known_state, withou
 from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.loop import Run, identity_of, new_queue
 from paceq_worker.runs.progress import Meter
+from paceq_worker.runs.queued import Queued, noting_sends
 from paceq_worker.runs.reach import fingerprint_of
 from paceq_worker.runs.recovery import InputChanged, recover, start_anew
 from paceq_worker.runs.row import Row
@@ -80,7 +81,7 @@ def run(
     refuse_to_wait_in_job()
     check_items(items)
     name, restart = options.pop("name", None), options.pop("restart", False)
-    keep_results = options.pop("keep_results", False)
+    keep_results, shown = options.pop("keep_results", False), options.pop("progress", True)
     if restart and keep_results:
         raise InvalidInput("restart=True drops the results that keep_results=True keeps; pass one of them")
     source = None if name is None else "name:" + check_name(name, "name")
@@ -89,8 +90,9 @@ def run(
         with open_journal(identity_of(actor, options), source, None, resume=False) as journal:
             try:
                 (start_anew if restart else recover)(journal, broker)
-                with _recording_code(actor, journal, keep_results) if source else nullcontext():
-                    rows = _collect(actor, broker, items, journal, options.pop("progress", True), options)
+                recording = _recording_code(actor, journal, keep_results) if source else nullcontext()
+                with recording, _reporting_queued(journal.id) if shown else nullcontext():
+                    rows = _collect(actor, broker, items, journal, shown, options)
                 outcomes = [_outcome(row, broker.signature_of(actor.actor_name)) for row in rows]
             except InputChanged as error:
                 raise InvalidInput(f"{error}; pass restart=True to drop the earlier results, or another name") from None
@@ -122,6 +124,23 @@ def _recording_code(actor: Actor[Any, Any], journal: Journal, keep_results: bool
         state.code = without_state(state.code, fingerprint_of(actor))
         with suppress(JournalError):  # It must not take the place of the run's values, or of its own error.
             journal.save()
+
+
+@contextmanager
+def _reporting_queued(run_id: str) -> Iterator[None]:
+    """At the end, name the jobs that this run's own have queued. The rest of the process may be sending others."""
+    queued = Queued()
+
+    def note(name: str, file: str | None, count: int) -> None:
+        if (sender := running.get()) and sender.batch == run_id:
+            queued.add(name, file, count)
+
+    try:
+        with noting_sends(note):
+            yield
+    finally:
+        if lines := queued.report():
+            say(*lines)
 
 
 @contextmanager
