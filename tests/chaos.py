@@ -1,6 +1,6 @@
 """One batch under a rate and a concurrency limit, through seeded faults of workers and of Redis. Needs Linux.
 
-`make chaos` runs it in full; test_chaos.py runs a short form.
+`make chaos` runs it in full, and then chaos_store.py; test_chaos.py runs a short form.
 """
 
 import argparse
@@ -25,6 +25,7 @@ import msgspec
 import paceq
 from audit import audit
 from chaos_job import fails_once
+from chaos_store import lagging_failovers, reshards
 from leaks import assert_no_leaks
 from paceq.store import forever
 from servers import Proxy, SentinelSet, wait_until
@@ -267,12 +268,13 @@ def chaos(folder, items, faults, rate, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"items": 100_000, "faults": 63, "rate": 1000, "seed": 0}.items():
+    for name, default in {"items": 100_000, "faults": 63, "rate": 1000, "seed": 0, "moves": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            checks = chaos(Path(folder), **vars(options))
+            checks = chaos(Path(folder), options.items, options.faults, options.rate, options.seed)
+            checks += reshards(Path(folder), options.moves) + lagging_failovers(Path(folder), options.moves)
         except Exception:
             print(Path(folder, "workers.log").read_text()[-5000:], file=sys.stderr)
             raise
