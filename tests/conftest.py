@@ -10,8 +10,11 @@ import dramatiq
 import pytest
 
 import paceq
+from audit import audit
+from driver import Driver
 from leaks import assert_no_leaks
 from paceq.broker import followers
+from paceq.store import Store
 from servers import Server
 
 pytest_plugins = ["daemons"]
@@ -42,6 +45,17 @@ def broker(server, isolated, monkeypatch):
     yield broker
     broker.close()
     assert_no_leaks(server, broker.store.namespace)
+
+
+@pytest.fixture
+def driver(server):
+    """The store's scripts on a clock that the test moves, in a namespace of their own."""
+    driver = Driver(Store(server.url, f"test-{secrets.token_hex(4)}"))
+    yield driver
+    driver.store.close()
+    with server.client() as client:
+        audit(client, driver.store.prefix)
+    assert_no_leaks(server, driver.store.namespace)
 
 
 @pytest.fixture

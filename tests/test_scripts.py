@@ -1,15 +1,12 @@
 """Corners of the scripts, on a clock that the test moves."""
 
 import random
-import secrets
 
 import msgspec
 import pytest
 
-from audit import audit
-from driver import DAY, Driver, entry, route
-from leaks import assert_no_leaks
-from paceq.store import Store, pack
+from driver import DAY, entry, route
+from paceq.store import pack
 from paceq.store.records import Group, LimitSpec, Numbers, Send
 from servers import Server
 from timing import busiest
@@ -20,17 +17,6 @@ def server(tmp_path_factory):
     """Not the shared one, as commands are counted on it."""
     with Server(tmp_path_factory.mktemp("scripts")) as server:
         yield server
-
-
-@pytest.fixture
-def driver(server):
-    driver = Driver(Store(server.url, f"test-{secrets.token_hex(4)}"))
-    yield driver
-    driver.store.close()
-    with server.client() as client:
-        audit(client, driver.store.prefix)
-        assert_no_leaks(server, driver.store.namespace)
-        client.flushall()
 
 
 @pytest.mark.parametrize("seed", range(12))

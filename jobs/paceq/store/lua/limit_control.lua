@@ -12,6 +12,7 @@ override = override or {}
 if args.reset then
   override = {paused = override.paused}
   throttle.forget(buckets.get(args.name, args.key))
+  rate.forgive(buckets.get(args.name, args.key))
 end
 if args.paused ~= nil then override.paused = args.paused or nil end
 if args.numbers then

@@ -1,6 +1,6 @@
 -- Admission: how many of a lane's next jobs all its limits let start, and when.
 
-local admit = {}
+local admit, holders, window = {}, {}, {}
 
 -- The slots open to the lane. With none: also the bucket that has none, and when to look again.
 local function slots(lane, drawn, specs)
@@ -64,7 +64,8 @@ function admit.lane(lane, gate, wanted)
   local open, blocker, look_again = slots(lane, drawn, gate.limits)
   if blocker then return {count = 0, blocker = blocker, look_again = look_again} end
 
-  local grant, paced, spent, share, together = {count = min(wanted, open, lane.waiting)}, {}, {}, NEVER, NEVER
+  -- A job may start late by a `share` of the shortest period, up to a second: the window reopens that much later.
+  local grant, paced, spent, share, together = {count = min(wanted, open, lane.waiting)}, {}, {}, 1, NEVER
   for i, bucket in ipairs(drawn) do
     if rate.applies(bucket) then
       if throttle.is_spent(bucket) then return {count = 0, spent = bucket} end

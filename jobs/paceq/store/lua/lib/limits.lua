@@ -51,6 +51,7 @@ local function strictest(limit)
       if slower > 0 or (slower == 0 and spec.count < numbers.count) then
         numbers.count, numbers.period = spec.count, spec.period
       end
+      numbers.longest = max(numbers.longest or 0, spec.period)
       numbers.burst = min(numbers.burst or NEVER, spec.burst or 1)
     end
     if spec.concurrency then numbers.concurrency = min(numbers.concurrency or NEVER, spec.concurrency) end
@@ -65,6 +66,7 @@ local function overridden(numbers, override)
   for field, value in pairs(numbers) do merged[field] = value end
   if override.concurrency or override.auto then merged.concurrency, merged.auto = nil, nil end
   for field, value in pairs(override) do merged[field] = value end
+  if override.period then merged.longest = max(merged.longest or 0, override.period) end
   return merged
 end
 
@@ -73,7 +75,8 @@ function limits.key_override(name, key)
   return packed and cmsgpack.unpack(packed) or nil
 end
 
--- The numbers in force, and `paused` while an operator has paused the limit or the key.
+-- The numbers in force. `paused` is set while an operator has paused the limit or the key. `longest` is the longest
+-- period among these numbers and those that they take the place of, which may come back into force.
 function limits.numbers(name, key)
   local limit = limits.get(name)
   effective[name] = effective[name] or overridden(strictest(limit), limit.override)

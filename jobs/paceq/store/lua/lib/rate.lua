@@ -1,13 +1,20 @@
 -- A strict rate: at most `count` of cost in any window of `period`, evenly spaced.
 --
--- A job starts between its permit's time and that time plus an allowance, or not at all. The log records the
--- end of that span, so a cost leaves the window only when it has surely left every real one.
--- Spacing is a debt that drains at the rate in force, so a change of rate applies at once.
+-- A job starts between its permit's time and that time plus an allowance, or not at all. The window (window.lua)
+-- records the end of that span, so a cost leaves it only when it has surely left every real window.
+--
+-- The window alone keeps the promise. Spacing only smooths the starts: each adds its cost to a debt, which drains at
+-- the limit's rate, and the next may go once the debt is under the burst. A rate that was learned from refusals
+-- (throttle.lua) spaces starts on top of that, with no burst, and leaves the debt alone.
+--
+-- On a bucket:
+--   last, cost  the time and the cost of the latest permit
+--   debt        the debt at that time
+--   credit      cost that was refunded, which later starts may spend without adding to the debt
+--   terms       the limit's count, period, burst and longest period when the bucket was last used
 
 -- Permits are granted this far ahead, so that a worker is never late for one through a round trip.
 rate.LOOKAHEAD = 0.05
-local LOG_STEPS = 200 -- log times are rounded up to period/200, which bounds the log and costs 0.25% of the rate
-local EPSILON = 1e-9 -- fractional costs do not add up exactly
 
 -- When to look again at a permit that is due at `time`: half the look-ahead early, to take several at once.
 function rate.look_at(time)
@@ -24,101 +31,92 @@ function rate.applies(bucket)
   return throttle.gap(bucket) or (bucket.paused_until or 0) > now
 end
 
--- Drops what has left the window. `log` alternates times and costs, oldest first.
+-- Drops what earlier starts owe to the spacing, beyond the wait for one more.
+function rate.forgive(bucket)
+  if not bucket.last then return end
+  bucket.last = min(bucket.last, now + rate.LOOKAHEAD)
+  bucket.debt = min(bucket.debt, buckets.numbers(bucket).burst or 1, bucket.used or 0)
+  bucket.credit, bucket.next_permit = nil, nil
+end
+
+-- Brings the bucket up to the present, and to the limit's present numbers. Call it before the functions below.
 function rate.trim(bucket)
-  local log, period = bucket.log, buckets.numbers(bucket).period
-  if not log or not period or log[1] + period > now then return end
-  local kept, used = {}, 0
-  for i = 1, #log, 2 do
-    if log[i] + period > now then
-      kept[#kept + 1], kept[#kept + 2], used = log[i], log[i + 1], used + log[i + 1]
-    end
+  throttle.forget_if_idle(bucket)
+  local limit, terms = buckets.numbers(bucket), bucket.terms or {}
+  if not limit.count then return end
+  local burst = limit.burst or 1
+  local changed = terms[1] ~= limit.count or terms[2] ~= limit.period or terms[3] ~= burst or terms[4] ~= limit.longest
+  window.advance(bucket, limit, changed)
+  if changed then
+    bucket.terms = {limit.count, limit.period, burst, limit.longest}
+    -- A debt that was run up under other numbers could take hours to drain under these.
+    rate.forgive(bucket)
   end
-  bucket.log, bucket.used = kept[1] and kept, kept[1] and used
-end
-
-local function window_opens(bucket, cost)
-  local limit, log = buckets.numbers(bucket), bucket.log
-  if not limit.count then return now end
-  if cost > limit.count then return NEVER end
-  local excess, time, i = (bucket.used or 0) + cost - limit.count, now, 1
-  while excess > EPSILON and log[i] do
-    excess, time, i = excess - log[i + 1], log[i] + limit.period, i + 2
-  end
-  return time
-end
-
-local function spacing_opens(bucket, last, debt)
-  local gap = throttle.gap(bucket)
-  if not gap or not last then return now end
-  return last + max(0, debt - (buckets.numbers(bucket).burst or 1) + 1) * gap
 end
 
 local function debt_at(bucket, time)
-  local gap = throttle.gap(bucket)
-  return gap and bucket.last and max(0, bucket.debt - (time - bucket.last) / gap) or 0
+  local limit = buckets.numbers(bucket)
+  if not limit.count or not bucket.last then return 0 end
+  return max(0, bucket.debt - (time - bucket.last) * limit.count / limit.period)
+end
+
+-- When the next start may follow one at `last`, which had this cost and left this debt.
+local function spacing_opens(bucket, last, cost, debt)
+  if not last then return now end
+  local limit = buckets.numbers(bucket)
+  local declared = limit.count and max(0, debt - (limit.burst or 1) + 1) * limit.period / limit.count
+  local learned = bucket.learned and (cost or 1) / bucket.learned.rate
+  if not (declared or learned) then return now end
+  return last + max(declared or 0, learned or 0)
+end
+
+-- Whether some of the limit's burst is left, so that its rate is not what spaces the starts.
+function rate.has_burst(bucket)
+  local burst = buckets.numbers(bucket).burst or 1
+  return burst > 1 and debt_at(bucket, now) + (bucket.cost or 1) < burst - 1
 end
 
 -- The first time at which this cost may start; NEVER if it is more than the whole budget.
 function rate.earliest(bucket, cost)
-  return max(now, bucket.paused_until or 0, spacing_opens(bucket, bucket.last, bucket.debt), window_opens(bucket, cost))
+  local spaced = spacing_opens(bucket, bucket.last, bucket.cost, bucket.debt)
+  return max(now, bucket.paused_until or 0, spaced, window.opens(bucket, cost))
 end
 
 -- Whether a start at `time` would put off the job for which the bucket keeps its next permit.
 function rate.would_delay(bucket, place, time, cost)
-  if spacing_opens(bucket, time, debt_at(bucket, time) + cost) > place.time then return true end
+  if spacing_opens(bucket, time, cost, debt_at(bucket, time) + cost) > place.time then return true end
   local period = buckets.numbers(bucket).period
-  return period and time + period > place.time and window_opens(bucket, cost + place.cost) > place.time
+  return period and time + period > place.time and window.opens(bucket, cost + place.cost) > place.time
 end
 
 function rate.spend(bucket, time, allowance, cost)
   local credit = min(bucket.credit or 0, cost)
   bucket.credit = bucket.credit and bucket.credit - credit
-  bucket.last, bucket.debt = time, debt_at(bucket, time) + cost - credit
-
-  local period = buckets.numbers(bucket).period
-  if not period then return end
-  local log, step = bucket.log or {}, period / LOG_STEPS
-  local logged = log[#log - 1]
-  if logged and logged >= time + allowance then
-    log[#log] = log[#log] + cost
-  else
-    logged = ceil((time + allowance) / step) * step
-    log[#log + 1], log[#log + 2] = logged, cost
-    buckets.remember(bucket, logged + period)
-  end
-  bucket.log, bucket.used = log, (bucket.used or 0) + cost
-end
-
-local function correct_log(bucket, logged, change)
-  local log = bucket.log or {}
-  local period = buckets.numbers(bucket).period
-  if not period or logged + period <= now then return end
-  for i = 1, #log, 2 do
-    -- Times come back from the worker with a rounding error.
-    if log[i] >= logged - 1e-6 then
-      change = max(change, -log[i + 1])
-      log[i + 1], bucket.used = log[i + 1] + change, bucket.used + change
-      return
-    end
-  end
+  bucket.last, bucket.cost, bucket.debt = time, cost, debt_at(bucket, time) + cost - credit
+  if buckets.numbers(bucket).count then window.add(bucket, time + allowance, cost) end
 end
 
 -- Replaces an estimate by the true cost. What a refund cannot take off the debt becomes credit for later jobs.
 function rate.settle(bucket, permit, change)
-  local count = buckets.numbers(bucket).count
-  if not count then return end
-  correct_log(bucket, permit.time + permit.allowance, change)
-  local last = max(now, bucket.last or now)
-  local debt = debt_at(bucket, last) + change
-  bucket.last, bucket.debt = last, max(0, debt)
-  if debt < 0 then bucket.credit = min((bucket.credit or 0) - debt, count / 4) end
-  buckets.remember(bucket, spacing_opens(bucket, last, bucket.debt))
+  local limit = buckets.numbers(bucket)
+  if not limit.count then return end
+  rate.trim(bucket)
+  window.correct(bucket, permit.time + permit.allowance, change)
+  if not bucket.last then bucket.last, bucket.debt = now, 0 end
+  local time = max(now, bucket.last)
+  -- However large an overrun is, it leaves the window after one period, and so it is owed for no longer than that.
+  local debt = min(debt_at(bucket, time) + change, limit.count + (limit.burst or 1) - 1)
+  bucket.debt = max(0, debt) + (time - bucket.last) * limit.count / limit.period
+  if debt < 0 then bucket.credit = min((bucket.credit or 0) - debt, limit.count / 4) end
+  buckets.remember(bucket, spacing_opens(bucket, bucket.last, bucket.cost, bucket.debt))
   if change < 0 then buckets.wake(bucket) end
 end
 
 -- Takes back a permit that was never used. Spacing is undone only if no later permit was spaced from it.
 function rate.refund(bucket, permit, cost)
-  correct_log(bucket, permit.time + permit.allowance, -cost)
-  if bucket.last and math.abs(bucket.last - permit.time) < 1e-6 then bucket.debt = max(0, bucket.debt - cost) end
+  rate.trim(bucket)
+  if buckets.numbers(bucket).count then window.correct(bucket, permit.time + permit.allowance, -cost) end
+  if bucket.last and math.abs(bucket.last - permit.time) < 1e-6 then
+    bucket.cost, bucket.debt = max(0, (bucket.cost or cost) - cost), max(0, bucket.debt - cost)
+  end
 end

@@ -34,6 +34,12 @@ function throttle.gap(bucket)
   return bucket.learned and max(gap or 0, 1 / bucket.learned.rate) or gap
 end
 
+-- Like `throttle.gap`, but for the next few starts: the declared rate does not space them while a burst is left.
+local function next_gap(bucket)
+  if not rate.has_burst(bucket) then return throttle.gap(bucket) end
+  return bucket.learned and 1 / bucket.learned.rate
+end
+
 -- `age` counts seconds of use, and at most one a start: neither idling nor a slow quota outruns the evidence.
 local function grow(bucket, learned, seconds)
   local age, limit = learned.age + min(seconds, 1), buckets.numbers(bucket)
@@ -42,7 +48,8 @@ local function grow(bucket, learned, seconds)
   learned.age, learned.rate = age, learned.base * growth
   local trial = bucket.trial
   if age >= QUIET and trial and trial.spare and trial.strays == 0 then bucket.trial = nil end
-  local recovered = limit.count and learned.rate >= limit.count / limit.period
+  -- A rate that was learned in a burst lies above the declared one from the start, and is there to slow that burst.
+  local recovered = limit.count and not learned.in_burst and learned.rate >= limit.count / limit.period
   if age > MEMORY or growth > 1e6 or (recovered and age > 0) then bucket.learned = nil end
 end
 
@@ -79,6 +86,14 @@ function throttle.forget(bucket)
   bucket.trial = nil
 end
 
+-- An idle bucket mostly expires with what it has learned, but a long window keeps it.
+function throttle.forget_if_idle(bucket)
+  local learned = bucket.learned
+  if learned and now > max(bucket.last or 0, bucket.paused_until or 0) + MEMORY + (bucket.cost or 1) / learned.rate then
+    bucket.learned = nil
+  end
+end
+
 -- Cuts for a quota settle near it. Cuts for strays go on, far below a rate that the service was taking.
 local function next_trial(last, pace, before)
   local trial = {cuts = 1, best = 0, strays = 0}
@@ -93,7 +108,7 @@ end
 
 -- Begins an epoch. Its rate is chosen by `discount`, as the refusals of the calls still in flight come in.
 local function cut(bucket, cost)
-  local gap, before, limit = throttle.gap(bucket), bucket.learned, buckets.numbers(bucket)
+  local gap, before, limit = next_gap(bucket), bucket.learned, buckets.numbers(bucket)
   local tally = bucket.tally or {0, 0, now, now, 0, now}
   local old, span = gap and 1 / gap or NEVER, max(now, tally[LAST]) - tally[SINCE_BEFORE]
   -- Only a rate that was learned bounds the cut: a declared one may be far from the quota.
@@ -105,7 +120,7 @@ local function cut(bucket, cost)
     bucket.trial = next_trial(bucket.trial, old, before)
   end
   -- With no rate in force, costs were not read, and the tally is of starts.
-  local taken = (tally[COST] + tally[COST_BEFORE]) * (gap and 1 or cost)
+  local taken = (tally[COST] + tally[COST_BEFORE]) * (throttle.gap(bucket) and 1 or cost)
   -- A slow quota shows only over several epochs, pauses included.
   if taken >= 2 * ENOUGH * cost or not gap then bucket.tally = nil end
   bucket.learned = {
@@ -117,6 +132,7 @@ local function cut(bucket, cost)
     least = max(least, min(cost / PROBE, limit.count and limit.count / limit.period or NEVER) / MARGIN),
     -- Starts that were unpaced, or had only begun, met the service's burst: its steady rate may be far higher.
     early = not before and (span < 1 or not gap) or nil,
+    in_burst = rate.has_burst(bucket) or nil,
     age = 0,
   }
 end
@@ -136,10 +152,6 @@ local function pause(bucket, seconds)
   -- Past the epoch, so that a permit's time tells which side of the cut it is from.
   bucket.paused_until = max(bucket.paused_until or 0, now + max(seconds, 2 * rate.LOOKAHEAD))
   buckets.remember(bucket, bucket.paused_until + MEMORY)
-  -- A pause saves up no burst.
-  if rate.earliest(bucket, 0) <= bucket.paused_until then
-    bucket.last, bucket.debt = bucket.paused_until, (buckets.numbers(bucket).burst or 1) - 1
-  end
 end
 
 local function backoff(since)
@@ -221,7 +233,7 @@ function throttle.refused(drawn, entry, report)
     end
     own_wait = max(own_wait, react(bucket, report, cost, entry.refused >= bucket.troubled_since))
     began = min(began, bucket.troubled_since)
-    wait = max(wait, bucket.paused_until - now + min((OTHERS + 1) * cost * (throttle.gap(bucket) or 0), PROBE))
+    wait = max(wait, bucket.paused_until - now + min((OTHERS + 1) * cost * (next_gap(bucket) or 0), PROBE))
   end
   if entry.refused < began then entry.refused = now end
   if now + (report.retry_after or 0) - entry.refused > PATIENCE then return nil end
