@@ -75,7 +75,8 @@ def test_repeats_that_fail_and_a_trial_cost_neither_the_results_nor_the_output(p
         assert (done.status, (paceq.folder / "out.csv").read_text()) == (1, output)
         assert "out.csv is left as it was" in done.err
     paceq.touch("mended")
-    assert paceq(*RUN, "--first", "1").values == ["BAD1"]
+    assert paceq(*RUN, "--first", "1", "-o", "out.csv").status == 0
+    assert (paceq.folder / "out.csv").read_text() == output
 
     paceq.write("bad1", "other", "bad3")
     calls = paceq.calls
@@ -92,6 +93,16 @@ def test_a_finished_repeat_is_not_mixed_with_the_earlier_run_whose_results_can_s
     assert f"paceq results {earlier}" in paceq(*RUN).err
     assert paceq(*RUN, "--retry-failed").values == ["A", "Fail"]
     assert paceq("results", earlier).values == ["A", "BAD"]
+
+
+def test_a_submitted_batch_that_fails_whole_leaves_the_output_alone(paceq):
+    (paceq.folder / "out").write_text("earlier")
+    worker = paceq.start("worker", "geo.py:work")
+    done = paceq("submit", "geo.py:work", "--wait", "-o", "out", "--name", "mine", input="bad\n")
+    assert (done.status, (paceq.folder / "out").read_text()) == (1, "earlier")
+    assert paceq("delete", "mine").status == 0
+    worker.terminate()
+    worker.wait(60)
 
 
 def test_restart_leaves_nothing_to_fall_back_on(paceq):

@@ -182,6 +182,12 @@ def test_a_files_code_is_its_syntax_less_remarks_and_paceqs_options(is_same, sou
     assert (syntax.digest_of_module(textwrap.dedent(source).encode()) == plain) == is_same
 
 
+def test_a_field_of_a_pydantic_model_is_code():
+    source = "import pydantic\nclass Reply(pydantic.BaseModel):\n    city: str\nfunction = lambda item: Reply(**item)"
+    assert fingerprint.changed_part(fingerprint_of(source), fingerprint_of(source)) is None
+    assert fingerprint.changed_part(fingerprint_of(source), fingerprint_of(source.replace("city", "town")))
+
+
 def test_a_docstring_that_is_read_is_code():
     source = 'def function(item):\n    "Be brief."\n    return function.__doc__'
     edited = source.replace("brief", "kind")

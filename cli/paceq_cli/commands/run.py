@@ -1,5 +1,6 @@
 """`paceq run`."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.loop import Run, identity_of
 from paceq_worker.runs.progress import Meter
 from paceq_worker.runs.recovery import InputChanged
-from paceq_worker.runs.shelf import replace_earlier_runs
+from paceq_worker.runs.shelf import outputs_of_whole_runs, replace_earlier_runs
 from paceq_worker.runs.sizing import bound_of
 from paceq_worker.runs.terminal import say
 
@@ -116,17 +117,19 @@ def run(
                 _pump(loop, journal, output, writing)
                 if not loop.stream.read_all:
                     sys.exit(_report(loop, journal, source, given, began))  # and so leaves no partial file
-                # A run that was stopped, or in which every item failed, replaces nothing of an earlier one.
+                # A run that was stopped or failed whole replaces nothing of an earlier one, nor does a trial.
                 is_clean = loop.tally.succeeded == loop.tally.total
                 went_through = not loop.stopped and (is_clean or loop.tally.succeeded > 0)
-                if not went_through and output.spare():
+                file = output_path and os.path.realpath(output_path)
+                is_lesser = not went_through or (given.is_trial and file in outputs_of_whole_runs(journal))
+                if is_lesser and output.spare():
                     say(f"paceq: {output_path} is left as it was; `paceq results {journal.id}` writes this run's")
                 writing.close()
         except InputChanged as error:
             raise InvalidInput(f"{error}; use --restart to drop the earlier results") from None
         journal.finish(not loop.stopped and (was_whole or not given.is_trial))
         if went_through and not given.is_trial:
-            journal.state.spent = is_clean
+            journal.state.spent, journal.state.output = is_clean, file
             for earlier in replace_earlier_runs(journal, keep_awhile=not is_clean)[:1]:
                 say(f"paceq: this run replaces {earlier}, whose results `paceq results {earlier}` can still write")
         status = Exit.OK if quiet and is_clean else _report(loop, journal, source, given, began)

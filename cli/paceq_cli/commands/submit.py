@@ -72,4 +72,6 @@ def submit(
         except (KeyboardInterrupt, OSError):
             say(f"paceq: the batch goes on; `paceq results {batch.id}` writes it, `paceq cancel {batch.id}` stops it")
             raise
+        if (tally.cancelled or (tally.failed and not tally.succeeded)) and output.spare():
+            say(f"paceq: {output_path} is left as it was; `paceq results {batch.id}` writes this batch's")
     sys.exit(report(tally, missing, f"paceq retry {batch.id}"))

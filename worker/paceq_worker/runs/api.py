@@ -117,7 +117,7 @@ def _recording_code(actor: Actor[Any, Any], journal: Journal, keep_results: bool
             f"{plural(journal.succeeded, 'result')} ({journal.id}); "
             "pass keep_results=True to keep them, or restart=True to run every item again"
         )
-    state.code = with_known_state(code, state.code)
+    state.code = with_known_state(code, state.code) if journal.extent else code
     try:
         yield
     finally:

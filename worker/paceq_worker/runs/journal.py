@@ -45,6 +45,7 @@ class State(_Format):
     began: float | None = None  # when the run started, which orders the runs of one job and input
     code: dict[str, str] | None = None  # the fingerprint of the job's code
     limit: str | None = None  # the name of the run's own limit, if it took that over from an earlier run
+    output: str | None = None  # the path of the file that it wrote, unless it is a trial
     falls_back: bool = False  # it has yet to replace the run before it, whose successes `--retry-failed` may take
     spent: bool = False  # it is of no more use to a resume, and its results were written, so it may be tidied away
 

@@ -12,6 +12,7 @@ import enum
 import fractions
 import functools
 import inspect
+import json
 import operator
 import re
 import string
@@ -146,6 +147,9 @@ class _Walk:
 
     def _class_members(self, kind: type) -> Members:
         members = {}
+        if self._is_users_class(kind) and hasattr(kind, "model_json_schema"):  # A model's schema is often a prompt.
+            with suppress(Exception):  # Not every model has one.
+                members[".schema"] = json.dumps(kind.model_json_schema(), sort_keys=True)
         for base in filter(self._is_users_class, kind.__mro__):
             for name, member in sorted(vars(base).items()):
                 # Python and its libraries add special names of their own, which differ between versions.

@@ -96,6 +96,12 @@ def replace_earlier_runs(journal: Journal, keep_awhile: bool) -> list[str]:
     return kept
 
 
+def outputs_of_whole_runs(journal: Journal) -> set[str]:
+    """The files that this run, and others of the same job and input, wrote when they were not trials."""
+    states = [journal.state, *(state for _, state in _other_runs(journal))]
+    return {state.output for state in states if state.output}
+
+
 def find_journal(run_id: str) -> Journal | None:
     """The journal with this id, not locked, and with its state not read."""
     with suppress(StoreError):  # there is no .paceq/
