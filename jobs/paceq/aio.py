@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
-import os
+import queue
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -18,6 +17,7 @@ from dramatiq import Message
 
 from paceq.broker import Broker, Full, current_broker
 from paceq.errors import StoreUnavailable
+from paceq.forks import per_process
 from paceq.inspection.model import JobStatus
 from paceq.inspection.single import status
 from paceq.results import Awaited
@@ -32,37 +32,44 @@ _outages: WeakKeyDictionary[Store, tuple[float, str]] = WeakKeyDictionary()  # w
 _lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
+class _Pool:
+    """The threads that make a process's calls to the store."""
+
+    def __init__(self) -> None:
+        self.calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
+        self.threads: list[threading.Thread] = []
+
+    def hire(self) -> None:
+        while len(self.threads) < THREADS:
+            self.threads.append(thread := threading.Thread(target=self._serve, name="paceq-aio", daemon=True))
+            thread.start()
+
+    def _serve(self) -> None:
+        while threading.current_thread() in self.threads:
+            self.calls.get().run()
+
+
+_pool = per_process(_Pool)
+
+
 class _Call:
     """A function that uses `store`, and the `future` of its result. Make it on the loop; `start` it from anywhere.
 
     An executor would do, but its second future and its locks cost as much as the call to the store.
     """
 
-    queue: SimpleQueue[_Call] = SimpleQueue()
-    threads: list[threading.Thread] = []  # noqa: RUF012
-
     def __init__(self, store: Store, function: Callable[..., Any], *args: Any) -> None:
         self._store, self._function, self._args = store, function, args
         self._context = contextvars.copy_context()
         self.future = asyncio.get_running_loop().create_future()
-        self.hire()
-
-    @classmethod
-    def hire(cls) -> None:
-        while len(cls.threads) < THREADS:
-            cls.threads.append(thread := threading.Thread(target=cls._serve, name="paceq-aio", daemon=True))
-            thread.start()
+        self._pool = _pool()
+        self._pool.hire()
 
     def start(self) -> None:
         self._queued = time.monotonic()
-        self.queue.put(self)
+        self._pool.calls.put(self)
 
-    @classmethod
-    def _serve(cls) -> None:
-        while threading.current_thread() in cls.threads:
-            cls.queue.get()._run()
-
-    def _run(self) -> None:
+    def run(self) -> None:
         value = error = None
         outage = _outages.get(self._store)
         if outage and outage[0] > self._queued:
@@ -86,19 +93,12 @@ class _Call:
         else:  # a future refuses to carry StopIteration
             self.future.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
 
-    @classmethod
-    def forget_parent(cls) -> None:
-        cls.queue, cls.threads = SimpleQueue(), []
-
-
-os.register_at_fork(after_in_child=_Call.forget_parent)
-
 
 def step_aside() -> None:
     """For a call that is about to wait long: another thread serves the rest, and this one ends with the call."""
     with suppress(ValueError):  # it has already
-        _Call.threads.remove(threading.current_thread())
-        _Call.hire()
+        _pool().threads.remove(threading.current_thread())
+        _pool().hire()
 
 
 async def call(store: Store, function: Callable[..., T], *args: Any) -> T:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import queue
 import secrets
 import socket
 import statistics
@@ -12,12 +13,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import msgspec
 
 from paceq.errors import StoreError
+from paceq.forks import stop_in_fork
 from paceq.store import PAGE, Store
 from paceq.store.records import Entry, Grant, Header, LimitSpec, Permit, Report, Route, WorkerInfo
 
@@ -86,7 +87,7 @@ class Lease:
         self.term = 0
         self.lags: deque[float] = deque(maxlen=15)  # from a permit's time to its job's start; holders add to it
         self._store, self._info, self._holder = store, info, holder
-        self._events: SimpleQueue[Any] = SimpleQueue()
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.post = self._events.put  # any thread may; None only asks for an exchange
         self._number = 0
         self._told: WorkerInfo | None = None  # what the store knows of this lease; None until it is open
@@ -151,8 +152,9 @@ class Lease:
         while not last:
             try:
                 posted = [events.get(timeout=wait)]
-            except Empty:
+            except queue.Empty:
                 posted = []
+            stop_in_fork(self._pid)
             last = self._give_up_at != float("inf")
             posted += [events.get() for _ in range(events.qsize())]
             try:

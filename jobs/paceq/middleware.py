@@ -3,8 +3,13 @@
 from typing import Any
 
 from dramatiq import Actor, Middleware
+from dramatiq.middleware import shutdown
 
 from paceq.policy import OPTIONS, Policy
+
+# Dramatiq defines this class only if gevent had patched before Dramatiq was imported. Under a later patch, as with
+# `gunicorn -k gevent --preload`, making a broker would raise `NameError`. paceq's workers use neither class.
+vars(shutdown).setdefault("_GeventShutdownManager", shutdown._CtypesShutdownManager)
 
 
 class RateLimit(Middleware):

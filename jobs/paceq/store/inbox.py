@@ -2,15 +2,16 @@
 
 import itertools
 import os
+import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from paceq.context import INTERRUPTIBLE, running
+from paceq.forks import stop_in_fork
 from paceq.store.link import Link
 
 T = TypeVar("T")
@@ -55,13 +56,14 @@ class Inbox:
     def wait(self, topic: str, look: Callable[[str], T | None], timeout: float | None = None) -> T | None:
         """Call `look(address)` now and at each wake-up, until it returns something or the time is up."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        woken: SimpleQueue[None] = SimpleQueue()  # not an Event: a job's interrupt could leave its lock held
+        # Not an Event, since a job's interrupt could leave its lock held.
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
         step = INTERRUPTIBLE if running.get() else SLOW_LOOK
         with self.listen(topic, lambda: woken.put(None)) as address:
             while (found := look(address)) is None and (now := time.monotonic()) < deadline:
                 due = min(deadline, now + SLOW_LOOK)
                 while (left := due - time.monotonic()) > 0:
-                    with suppress(Empty):
+                    with suppress(queue.Empty):
                         woken.get(timeout=min(left, step))
                         break
                 while not woken.empty():
@@ -96,6 +98,7 @@ class Inbox:
                 # The store is away, or was closed under this thread. A wake-up may have gone with the connection.
                 time.sleep(0.2)
                 topics = set(self._listeners.copy())
+            stop_in_fork(self.pid)
             for topic in topics:
                 self.wake(topic)
             with self._lock:
