@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 from dramatiq import Actor
 
+from paceq import logs
 from paceq_cli.nocode import CommandSpec, Spec, build
+from paceq_worker import green
 from paceq_worker.runs.fingerprint import Fingerprint, digest_of_file
 from paceq_worker.runs.loop import new_queue
 from paceq_worker.runs.queued import Queued
@@ -42,6 +44,8 @@ class Launch:
         return [{name: value for name, value in fields.items() if name not in ("resend", "max_response")}]
 
     def load(self) -> Actor[Any, Any]:
+        logs.prepare()
+        green.forbid_patching()
         return load_job(self._target) if isinstance(self._target, str) else build(self._target)
 
     def fingerprint(self, actor: Actor[Any, Any]) -> Fingerprint:

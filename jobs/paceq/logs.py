@@ -29,8 +29,7 @@ def configure(level: str = "INFO", json: bool = False) -> None:
     level = level.upper()
     if level not in _LEVELS:
         raise InvalidInput(f"log level {level!r} is not one of {', '.join(_LEVELS)}")
-    if not isinstance(factory := logging.getLogRecordFactory(), _Stamper):
-        logging.setLogRecordFactory(_Stamper(factory))
+    prepare()
 
     root = logging.getLogger()
     for ours in [handler for handler in root.handlers if isinstance(handler, _Handler)]:
@@ -43,6 +42,15 @@ def configure(level: str = "INFO", json: bool = False) -> None:
 
     if level != "DEBUG":
         hush_dramatiq()
+
+
+def prepare() -> None:
+    """Let records name their job, and keep paceq's loggers on, whatever logging the application goes on to set up."""
+    if not isinstance(factory := logging.getLogRecordFactory(), _Stamper):
+        logging.setLogRecordFactory(_Stamper(factory))
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if name.partition(".")[0] == "paceq" and type(logger) is logging.Logger:
+            logger.__class__ = _AlwaysOn
 
 
 def hush_dramatiq() -> None:
@@ -67,6 +75,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+class _AlwaysOn(logging.Logger):
+    """A logger that only levels and filters silence.
+
+    By default `dictConfig` and `fileConfig` disable every logger that exists. A worker's loggers are older than the
+    application's set-up, which may even run inside a job.
+    """
+
+    disabled = property(lambda self: False, lambda self, value: None)
 
 
 class _Stamper:

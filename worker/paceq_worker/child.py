@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from paceq import acquire, logs
 from paceq.errors import InvalidInput, PaceqError, StoreError, StoreUnavailable
 from paceq.store import Store
+from paceq_worker import green
 from paceq_worker.channel import DEPUTY, Channel, Settings, map_shared
 from paceq_worker.runs.queued import noting_sends
 from paceq_worker.runs.terminal import erasing_prints
@@ -52,6 +53,8 @@ class Child:
 
     def _serve(self, lease: str, fork: str | None) -> None:
         settings, surroundings = self._settings, _surroundings()
+        logs.prepare()
+        green.forbid_patching()
         if settings.factory:
             actor = pkgutil.resolve_name(settings.factory[0])(settings.factory[1])
             broker, actors = actor.broker, {actor.actor_name}

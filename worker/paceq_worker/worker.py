@@ -7,8 +7,10 @@ from weakref import WeakSet
 
 import dramatiq
 
+from paceq import logs
 from paceq.broker import Broker, current_broker
 from paceq.units import parse_count
+from paceq_worker import green
 from paceq_worker.channel import SHUTDOWN_TIMEOUT
 from paceq_worker.databases import look_after_django
 from paceq_worker.slots import Slots
@@ -62,6 +64,7 @@ class Worker(dramatiq.Worker):
         self.stop(0 if kind is KeyboardInterrupt else None)
 
     def start(self) -> None:
+        self.broker.gather()  # type: ignore[attr-defined]
         if self.broker not in _booted:
             _booted.add(self.broker)  # type: ignore[arg-type]
             self.broker.emit_after("process_boot")
@@ -80,16 +83,18 @@ class Worker(dramatiq.Worker):
         """Give a booting worker, ours or a stock one, slots in place of its threads."""
         broker = worker.broker
         assert isinstance(broker, Broker)
-        broker.store.open("serve")
-        look_after_django(broker)
-        queues = worker.consumer_whitelist or None
-        slots = Slots(broker, worker.worker_threads, queues, **getattr(worker, "_choices", {}))
-        if isinstance(worker, Worker):
-            worker.slots = slots
-            worker.prepare_slots(slots)
-        else:
-            worker.worker_threads = 0
         try:
+            green.refuse_if_patched()
+            logs.prepare()
+            broker.store.open("serve")
+            look_after_django(broker)
+            queues = worker.consumer_whitelist or None
+            slots = Slots(broker, worker.worker_threads, queues, **getattr(worker, "_choices", {}))
+            if isinstance(worker, Worker):
+                worker.slots = slots
+                worker.prepare_slots(slots)
+            else:
+                worker.worker_threads = 0
             slots.start()
         except BaseException:
             broker.emit_after("worker_shutdown", worker)  # or the thread of `AsyncIO` would keep the process alive
