@@ -35,7 +35,8 @@ on_sent: list[Callable[["Broker", str, int], None]] = []
 # Outcomes report failures. Without this, a program that sets up no logging gets a bare line for each as well.
 logging.getLogger("dramatiq.middleware.retries").addHandler(logging.NullHandler())
 
-_DEAF = {*default_middleware, RateLimit}  # to sends; calling them all the same would take a tenth of one's time
+# These have no hook around a send. Calling them all the same would take a tenth of its time.
+_DEAF = {RateLimit, *(kind for kind in default_middleware if kind.__module__.startswith("dramatiq."))}
 
 
 class Full(NamedTuple):
@@ -55,6 +56,10 @@ class Broker(dramatiq.Broker):
     `url` defaults to PACEQ_URL, else the local store; `namespace` to PACEQ_NAMESPACE, else "paceq".
     """
 
+    # Only on the default broker: Dramatiq's `Broker.__init__` as it was last seen, and the middleware that it gave.
+    _made_by: object = None
+    _given: set[type]
+
     def __init__(
         self,
         url: str | None = None,
@@ -68,6 +73,21 @@ class Broker(dramatiq.Broker):
         self._limits = next((each for each in middleware if isinstance(each, RateLimit)), RateLimit())
         super().__init__(middleware if self._limits in middleware else [*middleware, self._limits])
         self._results = ResultBackend(self)
+
+    def _follow_patches(self) -> None:
+        """Give the default broker any middleware that a new broker would now get.
+
+        Sentry, for one, adds its middleware by patching `Broker.__init__`. An application cannot do that before
+        the default broker is made, since a worker makes it before it imports the application.
+        """
+        if self._made_by is None or self._made_by is (current := vars(dramatiq.Broker)["__init__"]):
+            return
+        self._made_by = current
+        for place, each in enumerate(Broker().middleware):
+            if type(each) not in {*self._given, *map(type, self.middleware)}:
+                self._given.add(type(each))
+                self.add_middleware(each)
+                self.middleware.insert(place, self.middleware.pop())
 
     # Actors
 
@@ -91,6 +111,7 @@ class Broker(dramatiq.Broker):
 
     def gather(self) -> None:
         """If this is the global broker, declare the jobs that were made before it was."""
+        self._follow_patches()
         if dramatiq.broker.global_broker is self:
             for name, job in list(followers.items()):
                 if name not in self.actors:
@@ -126,7 +147,8 @@ class Broker(dramatiq.Broker):
         if delay is not None and not (isinstance(delay, Real) and is_amount(abs(delay))):
             raise InvalidInput(f"delay {delay!r} is not a number of milliseconds; pass one, or a timedelta")
         seconds = delay / 1000 if delay else None
-        self._emit_enqueue(self.emit_before, message, delay)
+        if self._has_listeners():
+            self.emit_before("enqueue", message, delay)
         context = running.get()
         if not (context and context.defer_retry(message, seconds)):
             try:
@@ -138,7 +160,7 @@ class Broker(dramatiq.Broker):
             if not (context and context.defer_send(message, send, entry)):
                 return self._store(message, delay, send, entry) or self._full(message, delay, send, entry)
             self.note_sent(message.actor_name)
-        self._emit_enqueue(self.emit_after, message, delay)
+        self._tell_of_sent(message, delay)
         return message
 
     def prepare(self, message: Message[Any], delay: float | None = None) -> tuple[Send, bytes]:
@@ -175,16 +197,24 @@ class Broker(dramatiq.Broker):
             object.__setattr__(message, "message_id", job_id)
         elif on_sent:
             self.note_sent(message.actor_name)
-        self._emit_enqueue(self.emit_after, message, delay)
+        self._tell_of_sent(message, delay)
         return message
 
     def note_sent(self, actor_name: str, count: int = 1) -> None:
         for listener in list(on_sent):
             listener(self, actor_name, count)
 
-    def _emit_enqueue(self, emit: Callable[..., None], message: Message[Any], delay: int | None) -> None:
-        if not _DEAF.issuperset(map(type, self.middleware)):
-            emit("enqueue", message, delay)
+    def _has_listeners(self) -> bool:
+        return not _DEAF.issuperset(map(type, self.middleware))
+
+    def _tell_of_sent(self, message: Message[Any], delay: int | None) -> None:
+        """Hooks get a job's arguments as they were stored, so that they can encode the message, as in Dramatiq."""
+        if not self._has_listeners():
+            return
+        if isinstance(message, Message) and self.signature_of(message.actor_name):
+            fields = messages.decode(messages.encode(message, True), True)
+            message = message.copy(args=fields["args"], kwargs=fields["kwargs"], options=fields["options"])
+        self.emit_after("enqueue", message, delay)
 
     def _full(self, message: Message[Any], delay: int | None, send: Send, entry: bytes) -> Full:
         name = message.actor_name
@@ -245,11 +275,14 @@ class _NoMessages(dramatiq.Consumer):
 def current_broker() -> Broker:
     """Return the global broker, which is a new `paceq.Broker` if none was set."""
     if dramatiq.broker.global_broker is None:
-        dramatiq.set_broker(Broker())
+        default = Broker()
+        default._made_by, default._given = vars(dramatiq.Broker)["__init__"], set(map(type, default.middleware))
+        dramatiq.set_broker(default)
     broker = dramatiq.get_broker()
     if not isinstance(broker, Broker):
         raise InvalidInput(
             f"Dramatiq's global broker is a {type(broker).__name__}; "
             "call dramatiq.set_broker(paceq.Broker()) before any actor is declared"
         )
+    broker._follow_patches()
     return broker

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from dramatiq import Message
+from dramatiq import Message, Retry
 
 from paceq.errors import PaceqError, WouldDeadlock
 
@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from paceq.store.records import LimitSpec, Send
 
 INTERRUPTIBLE = 0.1  # how long a job may block at a time: a thread sees its interrupt only when it wakes
+
+
+class PutBack(Retry):
+    """What middleware is told of an attempt that does not count: it was refused, stopped from outside, or late.
+
+    Error trackers know that Dramatiq's `Retry` is no failure. What the job raised is its `__cause__`.
+    """
 
 
 class Context:
@@ -39,6 +46,7 @@ class Context:
 
     # The rest is between the library and whatever runs the job.
 
+    message_id: str  # as middleware knows it: for a single job, its `id`
     limits: list[LimitSpec]
     settled: dict[str, float] | None = None
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import pickle
+import pkgutil
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
@@ -55,6 +58,19 @@ class Job(dramatiq.Actor[P, R]):
         call_options.check_names(options, self.broker.actor_options)
         queue = call_options.check_queue(options.pop("queue_name", None) or self.queue_name)
         return super().message_with_options(args=args, kwargs=kwargs, **options).copy(queue_name=queue)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A job is pickled by reference, as a function is. It may be a global of another module than its function."""
+        for source, module in [(self.__module__, sys.modules.get(self.__module__)), *sys.modules.items()]:
+            for name, value in list(getattr(module, "__dict__", {}).items()):
+                if value is self:
+                    return pkgutil.resolve_name, (f"{source}:{name}",)
+        raise pickle.PicklingError(f"job {self.actor_name} is not a global of any module; declare it at the top level")
+
+    def __copy__(self, memo: object = None) -> Job[P, R]:
+        return self
+
+    __deepcopy__ = __copy__
 
     def send_with_options(
         self,

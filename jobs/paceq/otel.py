@@ -39,7 +39,7 @@ class Tracing(Middleware):
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
         job = running.get()
-        if job and job.id == message.message_id:
+        if job and job.message_id == message.message_id:
             _sending.set(None)  # a retry keeps its parent, so that attempts stand side by side
             return
         details = {"messaging.message.id": message.message_id}
@@ -74,8 +74,9 @@ class Tracing(Middleware):
     def before_process_message(self, broker: Broker, message: Any) -> None:
         parent = propagate.extract(message.options.get(_OPTION) or {}, context.Context())
         creation = trace.get_current_span(parent).get_span_context()
-        details = {"messaging.message.id": message.message_id}
+        details: dict[str, Any] = {"messaging.message.id": message.message_id}
         if job := running.get():
+            details["messaging.message.id"] = job.id
             known = {"paceq.attempt": job.attempt, "paceq.batch": job.batch, "paceq.index": job.index}
             details |= {name: value for name, value in known.items() if value is not None}
             if self._split_batches and job.index is not None:

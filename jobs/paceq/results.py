@@ -109,7 +109,7 @@ class ResultBackend(results.ResultBackend):
     def store_result(self, message: Any, result: Any, ttl: int) -> None:
         """There is nothing to do: the worker reads the `Results` middleware's settings, and stores the outcome."""
         context = running.get()
-        if context is None or context.id != message.message_id:
+        if context is None or context.message_id != message.message_id:
             raise PaceqError("paceq's result backend stores only the result of the job that is running")
 
     store_exception = store_result  # type: ignore[assignment]
@@ -136,6 +136,8 @@ class ResultBackend(results.ResultBackend):
             finished, pending = store.job_result(job_id, address, patience if block else None)
             if finished and (finished.result.error or finished.result.value is not None):
                 return finished.result
+            if finished and block and unbounded:  # it stored no value, and nothing else would end the wait
+                raise results.ResultTimeout(message)
             if not (finished or pending):
                 if isinstance(error := missing(job_id, store.namespace), Expired):
                     raise error

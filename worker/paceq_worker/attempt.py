@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import uuid
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -24,8 +25,7 @@ from paceq_worker.plan import Plan
 class Attempt(MessageProxy, Context):
     """Most fields stay at these defaults, or are worked out on demand: a no-op job costs a few microseconds."""
 
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
+    __hash__ = object.__hash__  # attempts are told apart as keys, though `==` compares their messages
 
     failed = False
     _exception = None
@@ -34,6 +34,8 @@ class Attempt(MessageProxy, Context):
     kwargs: dict[str, Any] = MappingProxyType({})  # type: ignore[assignment]
 
     variables: contextvars.Context | None = None  # the context that it and its hooks run in, until it ends
+    announced = False  # the hooks before its function have been called
+    asked: dict[str, Any] = MappingProxyType({})  # type: ignore[assignment]  # options from hooks, for this attempt only
     misrouted = False  # its producer did not know its limits
     setup_since = 0.0  # monotonic, while it enters or waits for its `setup`
     started = 0.0  # monotonic; 0 until its function is entered
@@ -90,6 +92,26 @@ class Attempt(MessageProxy, Context):
 
     # As a message
 
+    def announce(self) -> None:
+        """Call the hooks before the function, once. Those after it rely on them, even if its `setup` failed."""
+        if not self.announced:
+            self.announced = True
+            self.plan.hooks.emit(self.plan.hooks.before, self)
+
+    def __repr__(self) -> str:
+        return repr(MessageProxy(self._message))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is the plain message."""
+        return Message, tuple(self._message.asdict().values())
+
+    @cached_property
+    def message_id(self) -> str:  # type: ignore[override]
+        """An item's is made from its batch and index, since middleware may keep it in a column of UUIDs."""
+        if not self.plan.header:
+            return self.entry.id
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"paceq:{self.claim.grant.batch}:{self.id}"))
+
     @cached_property
     def options(self) -> dict[str, Any]:  # type: ignore[override]
         return (self.plan.header.options if self.plan.header else {}) | self._retries()
@@ -100,8 +122,8 @@ class Attempt(MessageProxy, Context):
 
     @cached_property
     def _message(self) -> Message[Any]:  # type: ignore[override]
-        route = self.claim.route
-        return Message(route.queue, route.actor, self.args, self.kwargs, self.options, self.id, self.message_timestamp)
+        route, call = self.claim.route, (self.args, self.kwargs, self.options)
+        return Message(route.queue, route.actor, *call, self.message_id, self.message_timestamp)
 
     # As the job's context
 
@@ -143,7 +165,8 @@ class Attempt(MessageProxy, Context):
 
     def defer_retry(self, message: Message[Any], delay: float | None) -> bool:
         route = self.claim.route
-        if (message.message_id, message.actor_name, q_name(message.queue_name)) != (self.id, route.actor, route.queue):
+        own = self.message_id, route.actor, route.queue
+        if (message.message_id, message.actor_name, q_name(message.queue_name)) != own:
             return False
         converts = self.plan.signature is not None
         if converts and not self.plan.header and message is self:  # type: ignore[comparison-overlap]

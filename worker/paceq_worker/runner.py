@@ -11,7 +11,7 @@ from time import monotonic, sleep
 from types import CoroutineType
 from typing import Any
 
-from dramatiq.middleware import Interrupt, TimeLimitExceeded
+from dramatiq.middleware import Interrupt, MiddlewareError, TimeLimitExceeded
 from dramatiq.threading import raise_thread_exception
 
 from paceq.context import running
@@ -104,7 +104,7 @@ class Runner:
         variables.copy_decimal_settings()
         unseen = plan.hooks.before and (attempt.stopping or monotonic() > latest)
         if plan.hooks.before and not unseen:
-            plan.hooks.emit(plan.hooks.before, attempt)
+            attempt.announce()
         if earliest:
             # After the hooks: if the allowance left them out, a slow one would make the job miss every permit.
             claim = attempt.claim
@@ -114,7 +114,7 @@ class Runner:
                 return None
             if attempt.failed:
                 raise verdict.Declined("a middleware failed it")
-            if options := attempt.options:  # a hook may have set some
+            if options := attempt.options | plan.hooks.unasked | attempt.asked:  # a hook may have set some
                 attempt.plan = plan.with_options(options)
         if plan.signature:
             try:
@@ -139,6 +139,8 @@ class Runner:
                 verdict.hand_back(attempt)
             else:
                 running.set(attempt)  # its setup may have failed, or this may be the watchdog's thread
+                with suppress(MiddlewareError):
+                    attempt.announce()
                 if attempt.stopping is TimeLimitExceeded and isinstance(
                     error, TimeLimitExceeded | asyncio.CancelledError
                 ):
