@@ -45,6 +45,7 @@ class Plan:
     """It is made on the lease's thread, so a bad option does not raise: it is a `fault`, which fails each job."""
 
     fault: str | None = None
+    described = -math.inf  # when the store was last sent the traceback of an item's error; monotonic
 
     def __init__(self, broker: Broker, policy: Policy, header: Header | None = None) -> None:
         self.broker, self.policy, self.header, self.signature = broker, policy, header, policy.signature

@@ -168,6 +168,17 @@ def _settle(attempt: Attempt, error: BaseException | None, data: bytes | None = 
     if error is not None:
         attempt.error_type = type(error).__name__
         _log(attempt, error)
+        if attempt.plan.header and not isinstance(error, Retry | RateLimitExceeded):
+            _tell_batch(attempt, error)
+
+
+def _tell_batch(attempt: Attempt, error: BaseException) -> None:
+    """The store counts a batch's errors by type, and keeps the first traceback. Those are slow to format."""
+    assert attempt.verdict
+    plan, now = attempt.plan, time.monotonic()
+    attempt.verdict.error = describe(error) if now > plan.described + 1 else Error(type(error).__name__, "")
+    if attempt.verdict.error.traceback:
+        plan.described = now
 
 
 def _log(attempt: Attempt, error: BaseException) -> None:

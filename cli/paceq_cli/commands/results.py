@@ -59,6 +59,7 @@ def write_batch(
                 tally.add(rows)
                 meter.make_room()
                 output.write(rows)
+            meter.show_first_error(batch.progress)
             if meter.is_due() and batch.progress:
                 meter.show(batch.progress, batch.progress.total if batch.progress.sealed else None)
     assert batch.progress

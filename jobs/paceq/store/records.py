@@ -143,6 +143,7 @@ class Progress(Struct):
     abandoned: bool = False
     streamed: bool = False
     requeuing: bool = False
+    has_error: bool = False  # some attempt has raised, and the batch's view has its traceback
     stopped: Literal["cancelled", "failures"] | None = None
 
 
@@ -195,6 +196,7 @@ class Report(Record):
     retry_after: float | None = None
     limit: str | None = None
     runs: list[Run] | None = None
+    error: Error | None = None  # what an item's attempt raised; most reports give only its type
 
 
 class Tickets(Record):

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
+from paceq.outcome import Error
 from paceq.store.link import Link
 from paceq.store.records import Entry, Finished, LimitSpec, Numbers, Record, WorkerInfo
 
@@ -54,6 +55,7 @@ class BatchView(Struct, gc=False):
     stopped: Literal["cancelled", "failures"] | None = None
     max_failures: int | None = None
     max_streak: int | None = None
+    first_error: Error | None = None  # only in the view of one batch
 
 
 class Vitals(Struct, omit_defaults=True):

@@ -185,6 +185,7 @@ class Run:
         return room <= 0
 
     def _show(self) -> None:
+        self._meter.show_first_error(self.stream.progress)
         if not (self._meter.is_due() and (progress := self.stream.progress)):
             return
         stream, held_by = self.stream, None

@@ -6,10 +6,12 @@ import time
 from collections import deque
 from contextlib import ExitStack, suppress
 
-from paceq import Broker
+from paceq import Broker, PaceqError
 from paceq.logs import printable
+from paceq.store import views
 from paceq.store.records import Progress
 from paceq.units import format_duration, format_pace
+from paceq_worker.runs.summary import detail_of
 from paceq_worker.runs.terminal import can_redraw, erasing_prints, say, write
 
 _REDRAW = 0.25
@@ -27,6 +29,7 @@ class Meter:
         self._redraws = self._terminal or type(sys.stderr).__module__.startswith("ipykernel")
         self._interval = _REDRAW if self._redraws else _PLAIN
         self._due = time.monotonic() + _REDRAW if shown else float("inf")
+        self._error_due = self._due  # a run that is over by then needs only its summary
         self._samples: deque[tuple[float, int]] = deque()
         self._reason: str | None = None
         self._reason_due = 0.0
@@ -40,6 +43,15 @@ class Meter:
     def __exit__(self, *_: object) -> None:
         self._prints.close()
         self._erase()
+
+    def show_first_error(self, progress: Progress | None) -> None:
+        """A mistake in the job shows at once, and not only in the summary, after every item has had its retries."""
+        if not (progress and progress.has_error) or progress.ended or time.monotonic() < self._error_due:
+            return
+        self._error_due = float("inf")
+        with suppress(PaceqError):  # whoever collects the batch deals with that
+            if error := views.batch(self._broker.store, self._batch)[0].first_error:
+                self.say("\n".join(["paceq: the first error:", *map(printable, detail_of(error))]))
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due

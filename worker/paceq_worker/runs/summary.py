@@ -55,8 +55,7 @@ class Tally:
             where = ", ".join(map(str, kind.indexes)) + (", ..." if kind.count > _EXAMPLES else "")
             heading = f"{kind.count:,} x {kind.first.type} (item{'s' * (kind.count > 1)} {where})"
             lines += ["", heading + (", such as:" if kind.varies else ":")]
-            detail = kind.first.traceback if _place_of(kind.first) else kind.first.message
-            lines += [f"  {line}" for line in detail.expandtabs().splitlines()[-30:]]
+            lines += detail_of(kind.first)
         if others := self.failed - sum(kind.count for kind in kinds):
             lines += ["", f"{others:,} failed in other ways"]
         return [*map(printable, lines), ""] if lines else []
@@ -75,6 +74,12 @@ class Tally:
             kind.varies |= error.message != kind.first.message
             if len(kind.indexes) < _EXAMPLES:
                 kind.indexes.append(index)
+
+
+def detail_of(error: Error) -> list[str]:
+    """Indented lines: the traceback if the user's code raised, and otherwise the message."""
+    detail = error.traceback if _place_of(error) else error.message
+    return [f"  {line}" for line in detail.expandtabs().splitlines()[-30:]]
 
 
 def _place_of(error: Error) -> str | None:

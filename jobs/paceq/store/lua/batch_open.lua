@@ -17,6 +17,7 @@ if not batch then
     batch[count] = 0
   end
   batch.created, batch.streak, batch.strikes = now, 0, 0
+  trials.begin(batch)
   call('HSET', keys.names, batch.name, batch.id)
   call('DEL', keys.gone(batch.name))
   call('HSET', keys.headers, batch.id, header)

@@ -12,4 +12,6 @@ for _, index in ipairs(args.failures and call('ZRANGE', keys.failed(batch.id), 0
   if finished and (args.index or entries.state_of_finished(finished) == 'failed') then attach(finished) end
 end
 batch.abandoned = batches.is_abandoned(batch)
+local first_error = batch.has_error and call('GET', keys.first_error(batch.id))
+batch.first_error = first_error and cmsgpack.unpack(first_error) or nil
 return batch

@@ -90,6 +90,18 @@ function batches.record(id, state, ids, list, results)
   batches.touch(batch)
 end
 
+-- An attempt at an item raised `error`, an `Error` of outcome.py. Returns the lane in which the item goes on.
+function batches.note_error(lane, error)
+  local batch = db.batches:get(lane.batch)
+  if not batch or batch.deleted then return lane end
+  if error[3] ~= '' and not batch.has_error then
+    batch.has_error = true
+    call('SET', keys.first_error(batch.id), cmsgpack.pack(error), 'EX', 86400)
+  end
+  batches.touch(batch)
+  return trials.count_failure(batch, lane, error[1])
+end
+
 -- Sends the batch's `on_done`, once for each time that it ends.
 function batches.call_back(batch)
   if batch.on_done and not batch.called_back then
@@ -105,7 +117,7 @@ function batches.delete(batch, token)
   batch.deleted = true
   call('HDEL', keys.names, batch.name)
   call('HDEL', keys.headers, batch.id, batch.id .. ':on_done')
-  call('UNLINK', keys.outcomes(batch.id), keys.failed(batch.id))
+  call('UNLINK', keys.outcomes(batch.id), keys.failed(batch.id), keys.first_error(batch.id))
   -- In step with `keep`, or short-lived batches would leave far more marks than results.
   local marked = min(TOMBSTONE, max(60, 4 * batch.keep))
   if not batch.streamed then call('SET', keys.gone(batch.name), token or '', 'PX', milliseconds(marked)) end
@@ -120,7 +132,10 @@ function batches.reopen(batch)
 end
 
 local function requeue_step(batch)
-  if batch.requeue_from == 0 then batch.stopped, batch.streak, batch.strikes = nil, 0, 0 end
+  if batch.requeue_from == 0 then
+    batch.stopped, batch.streak, batch.strikes, batch.has_error = nil, 0, 0, nil
+    trials.begin(batch)
+  end
   local failed, outcomes = keys.failed(batch.id), keys.outcomes(batch.id)
   local ids = call('ZRANGE', failed, batch.requeue_from, '+inf', 'BYSCORE', 'LIMIT', 0, timers.budget)
   -- The cursor keeps an item that fails again meanwhile from being queued a second time.
@@ -178,6 +193,9 @@ local function relist(batch)
 end
 
 local function review(batch)
+  if trials.is_lost(batch) and not batch.requeue_from and batch.waiting + batch.delayed > 0 then
+    batches.stop(batch, 'failures')
+  end
   if batch.sealed and not batch.ended and not batch.deleted and batches.is_drained(batch) then
     batch.ended = now
     batches.call_back(batch)
@@ -212,6 +230,6 @@ function batches.progress(batch)
     total = batch.total, succeeded = batch.succeeded, failed = batch.failed, cancelled = batch.cancelled,
     running = batch.running, delayed = batch.delayed, sealed = batch.sealed, stopped = batch.stopped,
     ended = batch.ended and true, abandoned = batches.is_abandoned(batch), actor = batch.actor,
-    streamed = batch.streamed, requeuing = batch.requeue_from and true,
+    streamed = batch.streamed, requeuing = batch.requeue_from and true, has_error = batch.has_error,
   }
 end

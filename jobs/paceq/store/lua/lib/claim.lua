@@ -32,6 +32,11 @@ end
 local function serve_lane(lease, lane, gate, wanted)
   if lane.batch and not batches.is_running(lane.batch) then
     lanes.withdraw(lane) -- the batch's sweep will empty it
+    wanted = 0
+  elseif lane.batch then
+    wanted = min(wanted, trials.admit(db.batches:get(lane.batch), lane))
+  end
+  if wanted <= 0 then
     lanes.pass_wake_up(lane)
     return 0
   end

@@ -88,6 +88,7 @@ function finish.apply(lease, report)
   end
   if args.full then memory.charge_report(lane, report, list, blobs, outbox) end
   inform_limits(lane, report, list)
+  if report.error then lane = batches.note_error(lane, report.error) end
   verdicts[report.verdict](lane, report, list, blobs)
   for i, send in ipairs(report.sends or {}) do singles.follow_up(send, outbox[i]) end
 end

@@ -39,6 +39,7 @@ local function name_keys()
     headers = prefix .. 'headers', -- hash: what a batch's items have in common. Goes with the batch.
     outcomes = family('outcomes'), -- hash a batch: outcomes by index. Goes with the batch, and has a TTL once it ends.
     failed = family('failed'), -- zset a batch: indexes that did not succeed. Likewise.
+    first_error = family('first_error'), -- the first error that an item of a batch raised. Goes with the batch. TTL.
     gone = family('gone'), -- marks a batch that expired or was deleted. TTL.
 
     leases = prefix .. 'leases', -- records. One goes when released, or by its timer, and the next five keys with it.

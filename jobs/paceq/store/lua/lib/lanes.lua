@@ -13,8 +13,9 @@ local function next_score()
   return now + sequence * 1e-6
 end
 
-function lanes.open(gate, batch_id, limit_keys)
-  local id = short_hash(gate.id, batch_id or false, limit_keys or {})
+-- Anything after `limit_keys` sets a lane apart from the usual one for those jobs.
+function lanes.open(gate, batch_id, limit_keys, ...)
+  local id = short_hash(gate.id, batch_id or false, limit_keys or {}, ...)
   return db.lanes:get(id) or db.lanes:put({
     id = id, gate = gate.id, batch = batch_id, keys = limit_keys, waiting = 0, delayed = 0, running = 0,
   })

@@ -1,0 +1,70 @@
+-- A batch is on trial until its first success, so that a mistake in the job does not pay for every item and all its
+-- retries. Once FAILURES attempts in a row have raised the same type of error, no other item starts. The items of the
+-- last few of those attempts, the probes, are retried to their end. If anything succeeds, the trial is over and all
+-- go on. If not, the batch stops. A batch that was given `max_failures` has no trial.
+--
+-- A batch's `trial` has:
+--   succeeded   how many items had succeeded when it began, which a retry of the batch makes more than 0
+--   error       the type of the last error
+--   failures    how many attempts in a row have raised that
+--   probes      the set of the ids of the probes' lanes
+
+local FAILURES, PROBES = 100, 3
+local LOOK_AGAIN = 1 -- seconds; workers of an older release end a trial without waking the lanes that it holds
+
+function trials.begin(batch)
+  batch.trial = batch.max_streak and {succeeded = batch.succeeded, failures = 0, probes = {}}
+end
+
+-- The bucket on which the lanes that a trial holds are parked. It belongs to no real limit, as none has an empty name.
+local function waiting_room(batch)
+  return buckets.get('', batch.id)
+end
+
+local function current(batch)
+  if batch.trial and batch.succeeded > batch.trial.succeeded then
+    batch.trial = nil
+    buckets.wake(waiting_room(batch))
+  end
+  return not batch.stopped and batch.trial or nil
+end
+
+-- Counts an attempt that raised. Returns the lane for its retry.
+function trials.count_failure(batch, lane, error_type)
+  local trial = current(batch)
+  if not trial or trial.failures >= FAILURES then return lane end
+  if error_type ~= trial.error then
+    trial.error, trial.failures, trial.probes = error_type, 0, {}
+    buckets.wake(waiting_room(batch))
+  end
+  trial.failures = trial.failures + 1
+  if trial.failures <= FAILURES - PROBES then return lane end
+  lane = lanes.open(db.gates:get(lane.gate), lane.batch, lane.keys, 'probes')
+  trial.probes[lane.id] = true
+  return lane
+end
+
+-- How many of the lane's items may start. With none, the lane is parked.
+function trials.admit(batch, lane)
+  local trial = current(batch)
+  if not trial or trial.failures == 0 or trial.probes[lane.id] then return NEVER end
+  if db.gates:get(lane.gate).unresolved then return NEVER end -- These are claimed only to be moved.
+  -- What is running may well fail too.
+  local room = FAILURES - trial.failures - batch.running
+  if room <= 0 then
+    lanes.park(lane, waiting_room(batch), now + LOOK_AGAIN)
+    batches.touch(batch)
+  end
+  return room
+end
+
+-- Whether the trial has ended without a success.
+function trials.is_lost(batch)
+  local trial = current(batch)
+  if not trial or trial.failures < FAILURES or batch.running > 0 then return false end
+  for id in pairs(trial.probes) do
+    local lane = db.lanes:get(id)
+    if lane and lane.waiting + lane.delayed > 0 then return false end
+  end
+  return true
+end
