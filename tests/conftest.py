@@ -19,6 +19,18 @@ from servers import Server
 
 pytest_plugins = ["daemons"]
 
+# The files whose tests get the marker `core`, which `make test-oldest` and `make test-newest` select.
+CORE = [
+    *["sending", "batches", "worker", "values", "signature", "readers", "exec_job", "http_job", "cron"],
+    *["link", "connect", "faults", "acl", "cli_run"],
+    *["dashboard", "django", "telemetry"],  # These use the extras.
+]
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in CORE:
+        item.add_marker("core")
+
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):

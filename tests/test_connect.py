@@ -1,7 +1,7 @@
 import pytest
 import redis
 
-from paceq.errors import InvalidInput, StoreError, StoreUnavailable
+from paceq.errors import InvalidInput, StoreError, StoreFull, StoreUnavailable
 from paceq.store.connect import check_server, connect, redact, translate
 from servers import Cluster, Proxy, Sentinel, SentinelSet, Server, TlsServer, free_port, wait_until
 
@@ -24,8 +24,8 @@ def failure(url, action=increment):
     return translate(caught.value, redact(url))
 
 
-def assert_final(error, words):
-    assert type(error) is StoreError
+def assert_final(error, words, kind=StoreError):
+    assert type(error) is kind
     assert words in str(error)
     assert "hunter2" not in str(error)
 
@@ -141,7 +141,7 @@ def test_a_full_server_is_final_but_a_replica_is_not(own, tmp_path):
     with Server(tmp_path / "replica", "--replicaof", "127.0.0.1", own.port) as replica:
         assert isinstance(failure(replica.url), StoreUnavailable)
     own.call("CONFIG", "SET", "maxmemory", "1")
-    assert_final(failure(own.url), "maxmemory")
+    assert_final(failure(own.url), "maxmemory", StoreFull)
 
 
 def test_a_server_busy_with_a_script_is_worth_retrying(own):

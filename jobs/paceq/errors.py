@@ -34,6 +34,10 @@ class StoreUnavailable(StoreError, BrokerConnectionError):
         self.message = message
 
 
+class StoreFull(StoreError):
+    """The store is at its `maxmemory`, and took nothing from this call."""
+
+
 class NotReplicated(StoreError):
     """The job or batch `id` is stored, but fewer replicas than the URL's `?replicas=N` confirmed that they have it."""
 

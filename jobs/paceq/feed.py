@@ -10,20 +10,22 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, TypedDict
 
+import msgspec
 from dramatiq import Actor, Message
 
 from paceq import values
 from paceq.broker import Broker
-from paceq.errors import InvalidInput, PaceqError
+from paceq.errors import EncodeError, InvalidInput, PaceqError, StoreFull
 from paceq.limit import Concurrency, Limit, check_name
 from paceq.outcome import Error
 from paceq.policy import DAY, Arguments
 from paceq.store import PAGE, Patience, pack
-from paceq.store.records import Group, Header, NewBatch, Result
+from paceq.store.records import Entry, Group, Header, NewBatch, Result
 from paceq.units import parse_count, parse_duration
 
 _STREAK = 100
 CHUNK_BYTES = 1 << 20
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between offers of a chunk to a full store
 HEARTBEAT = 3  # collectors give a silent producer up after 15 s
 
 
@@ -41,6 +43,17 @@ class BatchOptions(TypedDict, total=False):
 
 # Its entry, its payload, its limit keys, and its result if it has failed already.
 _Item = tuple[bytes, bytes, tuple[str, ...] | None, bytes | None]
+
+
+def _rejection(error: InvalidInput) -> bytes:
+    return pack(Result("failed", 0, Error(type(error).__name__, str(error))))
+
+
+def _stand_in(item: _Item, error: EncodeError) -> _Item:
+    """What is stored for an item that the server will not take: a short description of it, already failed."""
+    entry = msgspec.msgpack.decode(item[0], type=Entry)
+    entry.payload = values.encode(values.brief(values.decode(entry.payload)))
+    return pack(entry), item[1], None, _rejection(error)
 
 
 def call_of(item: Any, column: str | None, params: dict[str, Any]) -> Arguments:
@@ -118,6 +131,9 @@ class Feed:
         self._batch = batch
 
         self.stored = 0
+        # A tied feed is filled by its collector's thread. That must not wait for a full store, which waits for it.
+        self.tied = False
+        self.waits_for_store = False
         self.error: BaseException | None = None
         self._digest = hashlib.sha256()
         self._buffer: deque[_Item] = deque()
@@ -131,7 +147,10 @@ class Feed:
         threading.Thread(target=self._send, name="paceq-feed", daemon=True).start()
 
     def extend(self, items: Iterable[tuple[int, Any]]) -> None:
-        """Queue items, each with its index. One that cannot be stored or weighed fails alone."""
+        """Queue items, each with its index. One that cannot be stored or weighed fails alone.
+
+        A tied feed leaves the rest of `items` unread if the store is full.
+        """
         buffer, work, encode, varies, now = self._buffer, self._work, values.encode, self.policy.varies, time.time
         for index, item in items:
             payload, keys, costs, rejection = None, None, (), None
@@ -141,7 +160,7 @@ class Feed:
                     keys, costs = self.policy.weigh(call_of(values.decode(payload), self._column, self._params))  # type: ignore[assignment]
             except InvalidInput as error:
                 payload = payload or encode(values.brief(item))
-                rejection = pack(Result("failed", 0, Error(type(error).__name__, str(error))))
+                rejection = _rejection(error)
             entry = pack((str(index), 0, 0, now(), 0, costs, payload))  # an `Entry`
             buffer.append((entry, payload, keys and tuple(keys), rejection))  # type: ignore[arg-type]
             self._buffered_bytes += len(entry) + 300  # about what Python spends on an item
@@ -149,6 +168,8 @@ class Feed:
                 work.set()
             if self._buffered_bytes - self._sent_bytes > 2 * CHUNK_BYTES or self._stopped:
                 self._wait_for_room()
+                if self.tied and self.waits_for_store:
+                    return
 
     def seal(self) -> None:
         """Return once every item is stored, and the store knows that no more will come."""
@@ -166,7 +187,11 @@ class Feed:
     def _tell(self, news: str) -> None:
         self._news = news
         self._work.set()
-        self._told.wait()
+        self._wait(self._told)
+
+    def _wait(self, event: threading.Event) -> None:
+        while not event.wait(_FIRST_PAUSE if self.tied else None) and not self.waits_for_store:
+            pass
 
     def _check(self) -> None:
         if self.error:
@@ -175,7 +200,7 @@ class Feed:
     def _wait_for_room(self) -> None:
         self._room.clear()
         if self._buffered_bytes - self._sent_bytes > CHUNK_BYTES and not self._stopped:
-            self._room.wait()
+            self._wait(self._room)
         self._check()
         if self._stopped:
             raise PaceqError("the batch was closed")
@@ -221,26 +246,59 @@ class Feed:
             size += len(item[0]) + 300
             if size > CHUNK_BYTES:
                 break
-        if self._named:
-            self._digest.update(b"".join(payload + b"\n" for _, payload, _, _ in chunk))
-        digest = self._digest.hexdigest()[:32]
-
         if known <= 0 and not self._opened.sealed:
-            lanes: dict[tuple[str, ...] | None, list[bytes]] = {}
-            rejected = []
-            for entry, _, keys, rejection in chunk:
-                if rejection:
-                    rejected += [entry, rejection]
-                else:
-                    lanes.setdefault(keys, []).append(entry)
-            groups = [Group(len(entries), keys and list(keys)) for keys, entries in lanes.items()]  # type: ignore[arg-type]
-            blobs = [entry for entries in lanes.values() for entry in entries] + rejected
-            self.store.append(self._place(), self._route, groups, len(rejected) // 2, digest, blobs, self._patience())
-        elif known <= 0 or (known == len(chunk) and digest != self._opened.digest):
-            raise self._differs()
-        self.stored += len(chunk)
+            self._store_chunk(chunk)
+        else:
+            self._digest = self._digest_with(chunk)
+            if known <= 0 or (known == len(chunk) and self._digest.hexdigest()[:32] != self._opened.digest):
+                raise self._differs()
+            self.stored += len(chunk)
         self._sent_bytes += size
         self._room.set()
+
+    def _digest_with(self, chunk: list[_Item]) -> Any:
+        digest = self._digest.copy()
+        if self._named:
+            digest.update(b"".join(payload + b"\n" for _, payload, _, _ in chunk))
+        return digest
+
+    def _store_chunk(self, chunk: list[_Item]) -> None:
+        """A chunk that is past the server's cap on a request goes in halves, down to the item that fails alone."""
+        digest = self._digest_with(chunk)
+        try:
+            self._append(chunk, digest.hexdigest()[:32])
+        except EncodeError as error:
+            if half := len(chunk) // 2:
+                self._store_chunk(chunk[:half])
+                return self._store_chunk(chunk[half:])
+            self._append([_stand_in(chunk[0], error)], digest.hexdigest()[:32])
+        self._digest = digest
+        self.stored += len(chunk)
+        return None
+
+    def _append(self, chunk: list[_Item], digest: str) -> None:
+        """A stream waits for a full store, since its collector makes room. Nothing makes room for a submit."""
+        lanes: dict[tuple[str, ...] | None, list[bytes]] = {}
+        rejected = []
+        for entry, _, keys, rejection in chunk:
+            if rejection:
+                rejected += [entry, rejection]
+            else:
+                lanes.setdefault(keys, []).append(entry)
+        groups = [Group(len(entries), keys and list(keys)) for keys, entries in lanes.items()]  # type: ignore[arg-type]
+        blobs = [entry for entries in lanes.values() for entry in entries] + rejected
+        patience, pause = self._patience(), _FIRST_PAUSE
+        while True:
+            try:
+                self.store.append(self._place(), self._route, groups, len(rejected) // 2, digest, blobs, patience)
+                break
+            except StoreFull:
+                if not (self._batch.streamed and patience()):
+                    raise
+            self.waits_for_store = True
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        self.waits_for_store = False
 
     def _differs(self) -> InvalidInput:
         return InvalidInput(f"batch {self.name!r} exists with other items; choose another name, or delete it first")

@@ -61,6 +61,7 @@ class Stream:
         self._room = threading.Event()
 
     def __enter__(self) -> Self:
+        self.feed.tied = self.tied
         self.feed.open()
         if not self.tied:
             context = contextvars.copy_context()  # where Flask, for one, keeps the application
@@ -81,7 +82,7 @@ class Stream:
 
     def take(self, timeout: float | None = None) -> list[Finished]:
         """Wait for outcomes, and return each once, in any order. The next call frees them in the store."""
-        if self.tied and self._reading:
+        if self.tied and self._reading and not self.feed.waits_for_store:
             self._read(self.window - (self.read - self.released))
         if timeout != 0:
             let_gather(len(self._taken), len(self._pending))

@@ -16,7 +16,7 @@ from redis.connection import parse_url
 from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError, Sentinel
 
-from paceq.errors import InvalidInput, StoreError, StoreUnavailable
+from paceq.errors import InvalidInput, StoreError, StoreFull, StoreUnavailable
 
 Client = redis.Redis | redis.RedisCluster
 
@@ -48,10 +48,18 @@ _FIXED = {
 _UNBOUNDED = 2**31
 
 _REMEDIES = {
-    "NOPERM": "the ACL user needs every key of the namespace and the commands +@all -@dangerous +info",
+    "NOPERM": "the ACL user needs every key of the namespace and the commands that docs/stores.md lists",
     "OOM": "it is out of memory: let workers drain it, delete finished batches, or raise maxmemory",
     "MISCONF": "it cannot write to its disk: free some space, or see the server's log",
     "MOVED": "it is a Cluster node: begin the URL with redis+cluster://",
+}
+# redis-py takes these codes out of a reply's text, and only its later versions keep them as `status_code`.
+_CODES: dict[type[Exception], str] = {
+    exceptions.NoPermissionError: "NOPERM",
+    exceptions.OutOfMemoryError: "OOM",
+    exceptions.MovedError: "MOVED",
+    exceptions.ReadOnlyError: "READONLY",
+    exceptions.TryAgainError: "TRYAGAIN",
 }
 # Replies of a server that is loading, running a long script, or changing roles.
 _PASSING_REPLIES = {"BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "NOREPLICAS", "READONLY", "TRYAGAIN", "UNBLOCKED"}
@@ -206,7 +214,7 @@ def translate(error: Exception, where: str) -> StoreError:
     if isinstance(error, exceptions.RedisClusterException) and isinstance(error.__cause__, Exception):
         error = error.__cause__  # The wrapper says only that no node could be used.
     text = str(error).rstrip(".")
-    code = getattr(error, "status_code", None) or text.partition(" ")[0]
+    code = getattr(error, "status_code", None) or _CODES.get(type(error)) or text.partition(" ")[0]
 
     if isinstance(error, MasterNotFoundError):
         if "AuthenticationError" in text:
@@ -225,7 +233,8 @@ def translate(error: Exception, where: str) -> StoreError:
     if "Cluster mode is not enabled" in text or "cluster support disabled" in text:
         return StoreError(f"the store at {where} is not a Cluster; begin the URL with redis://")
     if code in _REMEDIES:
-        return StoreError(f"the store at {where} refused a command ({text}); {_REMEDIES[code]}")
+        kind = StoreFull if code == "OOM" else StoreError
+        return kind(f"the store at {where} refused a command ({text}); {_REMEDIES[code]}")
     if code in _PASSING_REPLIES or isinstance(error, _PASSING_ERRORS):
         return StoreUnavailable(f"cannot reach the store at {where}: {text}")
     return StoreError(f"the store at {where} failed: {text}")

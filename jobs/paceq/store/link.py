@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 import hiredis
 import msgspec
+import redis
 from redis import RedisCluster, exceptions
 from redis.sentinel import MasterNotFoundError
 
 from paceq import errors
-from paceq.errors import InvalidInput, NotReplicated, StoreError, StoreUnavailable
+from paceq.errors import EncodeError, InvalidInput, NotReplicated, StoreError, StoreUnavailable
 from paceq.store import scripts, topology
 from paceq.store.connect import REPLY_TIMEOUT, Client, check_server, connect, redact, required_replicas, translate
 from paceq.store.local import Access, LocalStore, open_local
@@ -30,6 +31,7 @@ pack = msgspec.msgpack.Encoder().encode
 
 HURRY = 2.0  # how long a caller that has someone waiting goes on trying
 LONGEST_MOVE = 30.0  # how long every caller waits for a Cluster that is moving the namespace
+_ALWAYS_FITS = 500_000  # bytes of a request; no server's cap can be set below twice this
 Patience = Callable[[], bool]
 # What follows a command on the same connection. It is given the pool and the connection.
 Sequel = Callable[[Any, Any], None]
@@ -55,6 +57,11 @@ def _decoder(kind: type) -> Callable[[bytes], Any]:
     return msgspec.msgpack.Decoder(kind).decode
 
 
+def _borrow(pool: Any) -> Any:
+    # redis-py needs a command's name here before 5.3, and warns about one from then on.
+    return pool.get_connection("FCALL") if redis.VERSION < (5, 3) else pool.get_connection()
+
+
 def _drop(pool: Any, connection: Any, others: list[Any]) -> None:
     with suppress(IndexError):
         while True:
@@ -65,7 +72,7 @@ def _drop(pool: Any, connection: Any, others: list[Any]) -> None:
 
 def _execute_borrowed(pool: Any, words: tuple[Any, ...], then: Sequel | None) -> Any:
     """Run a command on a connection that goes straight back to its pool, which the application may be using too."""
-    connection = pool.get_connection()
+    connection = _borrow(pool)
     try:
         connection.send_packed_command([hiredis.pack_command(words)])
         if connection.socket_timeout is None and not connection.can_read(REPLY_TIMEOUT):
@@ -74,6 +81,8 @@ def _execute_borrowed(pool: Any, words: tuple[Any, ...], then: Sequel | None) ->
         if then:
             then(pool, connection)
         return reply
+    except exceptions.OutOfMemoryError:
+        raise  # The connection is sound.
     except BaseException:
         connection.disconnect()  # It may be half way through a reply, or lead to a master that was demoted.
         raise
@@ -159,7 +168,7 @@ class Link:
                 kept = replicas.wait(pool, connection, insist) or not insist
 
         words = (1, self.prefix, pack(arguments), *blobs)
-        parts = self.persist(lambda client: self._evaluate(client, name, words, then), patience)
+        parts = self.persist(lambda client: self._request(client, name, words, then), patience)
         data = parts.pop()
         if data.startswith(_MAP_OF_2) and (refusal := _decoder(_Refusal)(data)).refused:
             raise getattr(errors, refusal.refused)(refusal.message)
@@ -207,6 +216,37 @@ class Link:
             return StoreUnavailable(f"the Cluster at {self.location} is moving the namespace to another node")
         return cause if isinstance(cause, StoreError) else translate(cause, self.location)
 
+    def _request(self, client: Client, name: str, words: tuple[Any, ...], then: Sequel | None) -> Any:
+        """Run a script, or raise `EncodeError` if the server takes no request this large, however often it is tried."""
+        try:
+            return self._evaluate(client, name, words, then)
+        except (exceptions.ConnectionError, exceptions.ResponseError) as error:
+            size = sum(map(len, words[2:]))
+            unexplained = isinstance(error, exceptions.ConnectionError) or type(error) is exceptions.ResponseError
+            if size > _ALWAYS_FITS and unexplained and self._is_past_cap(client, words):
+                raise EncodeError(
+                    f"{size / 1e6:.1f} MB is more than the store at {self.location} takes in one request; keep large "
+                    "data elsewhere and pass its address, or raise the server's proto-max-bulk-len and "
+                    "client-query-buffer-limit"
+                ) from None
+            raise
+
+    def _is_past_cap(self, client: Client, words: tuple[Any, ...]) -> bool:
+        """Most servers just close the connection on a request past their cap, as they do when they go away.
+
+        So this sends a script that does nothing, small and large in turn. Only a cap fails just the large ones.
+        """
+
+        def takes(*probe: Any) -> bool:
+            try:
+                self._evaluate(client, "probe", probe, None)
+            except (exceptions.ConnectionError, exceptions.ResponseError):
+                return False
+            return True
+
+        small, large = (1, self.prefix, pack({})), (*words, bytes(100))  # Its name may be shorter than the script's.
+        return all(takes(*small) and not takes(*large) for _ in range(2)) and takes(*small)
+
     def _evaluate(self, client: Client, name: str, words: tuple[Any, ...], then: Sequel | None) -> Any:
         while self._has_functions:
             try:
@@ -243,16 +283,19 @@ class Link:
         try:
             connection = idle.pop()
         except IndexError:
-            connection = pool.get_connection()
+            connection = _borrow(pool)
         # They may be the parent's, or lead to a master that Sentinel has replaced.
         if connection.pid != os.getpid() or not pool.owns_connection(connection):
             _drop(pool, connection, idle)
-            connection = pool.get_connection()
+            connection = _borrow(pool)
         try:
             connection.send_packed_command([hiredis.pack_command(words)], check_health=False)
             reply = connection.read_response()
             if then:
                 then(pool, connection)
+        except exceptions.OutOfMemoryError:
+            idle.append(connection)
+            raise
         except BaseException:
             # It may be half way through a reply. If the server went, the others are dead too.
             _drop(pool, connection, idle)

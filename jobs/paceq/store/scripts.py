@@ -15,6 +15,9 @@ _FOLDER = Path(__file__).with_name("lua")
 # The others only fill in modules that `base` declares, so their order is free.
 _FIRST = ["base", "keys", "records", "timers", "admit"]
 _MOST_VERSIONS = 8
+# Lua cannot ask whether the server is full. So each of these has a twin, `<name>_when_full`, that runs the same code
+# once the server has refused the plain one. See `lua/lib/memory.lua`.
+_WITH_TWINS = ["batch_append", "exchange", "send"]
 
 
 @cache
@@ -32,7 +35,7 @@ def _scripts() -> dict[str, tuple[list[str], str]]:
         flags = shebang.partition("flags=")[2].split()
         writes = "false" if "no-writes" in flags else "true"
         scripts[path.stem] = flags, f"function(...) return run(function()\n{body}\nend, {writes}, ...) end"
-    return scripts
+    return scripts | {f"{name}_when_full": (["allow-oom"], scripts[name][1]) for name in _WITH_TWINS}
 
 
 def _sha(source: str) -> str:

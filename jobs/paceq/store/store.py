@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from paceq.context import running
+from paceq.errors import StoreFull
 from paceq.store.inbox import Inbox
 from paceq.store.link import Link, Patience
 from paceq.store.records import (
@@ -58,12 +60,27 @@ class Store(Link):
         assert self._inbox
         return self._inbox
 
+    def _call_even_if_full(self, name: str, arguments: dict[str, Any], *rest: Any) -> tuple[Any, list[Any]]:
+        """`call`, leaving it to the script to say what a full server still takes: see `lua/lib/memory.lua`."""
+        try:
+            return self.call(name, arguments, *rest)
+        except StoreFull:
+            pass
+        return self.call(f"{name}_when_full", {**arguments, "full": True}, *rest)
+
     # Single jobs
 
     def send(self, send: Send, entry: bytes, address: str | None = None) -> str | None:
         """Return the id of the job, or of the one that stands for it; None if its backlog is full."""
-        arguments = {"send": send, "address": address}
-        return self.call("send", arguments, _Facts, blobs=[entry], replicate=True, promise=_its_id)[0].id
+        arguments: dict[str, Any] = {"send": send, "address": address}
+        try:
+            return self.call("send", arguments, _Facts, blobs=[entry], replicate=True, promise=_its_id)[0].id
+        except StoreFull:
+            if not (job := running.get()):
+                raise
+        # A job that has started may finish.
+        arguments |= {"full": True, "sender": {"id": job.id} if job.index is None else {"batch": job.batch}}
+        return self.call("send_when_full", arguments, _Facts, blobs=[entry], replicate=True, promise=_its_id)[0].id
 
     def send_ticket(self, send: Send, entry: bytes) -> None:
         """Queue a caller of `acquire`. This waits for no replica, as a ticket that is lost is sent again."""
@@ -106,7 +123,7 @@ class Store(Link):
     ) -> None:
         """`place` is the batch's id, its writer and the offset."""
         arguments = {**place, "route": route, "groups": groups, "rejected": rejected, "digest": digest}
-        self.call("batch_append", arguments, _Reply, blobs=blobs, patience=patience, replicate=True)
+        self._call_even_if_full("batch_append", arguments, _Reply, object, blobs, patience, True)
 
     def report_batch(
         self, place: dict[str, Any], news: str, patience: Patience | None = None, accepts: str | None = None
@@ -159,7 +176,7 @@ class Store(Link):
     def exchange(
         self, arguments: dict[str, Any], blobs: list[bytes], patience: Patience | None
     ) -> tuple[Exchanged, list[Entry | bytes]]:
-        return self.call("exchange", arguments, Exchanged, Entry | bytes, blobs, patience)  # type: ignore[arg-type]
+        return self._call_even_if_full("exchange", arguments, Exchanged, Entry | bytes, blobs, patience)
 
     def renew(self, leases: list[str]) -> None:
         self.call("renew", {"leases": leases}, _Reply)

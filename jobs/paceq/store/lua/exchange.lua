@@ -1,4 +1,4 @@
-#!lua flags=allow-oom
+#!lua
 -- A worker's one call: renew its lease, commit what it finished, and claim jobs for its free slots.
 --
 -- Takes: lease, number (of this exchange), address, worker (to open the lease), update (a new `worker`),
