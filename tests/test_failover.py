@@ -103,7 +103,7 @@ def test_waiting_stops_while_a_replica_lags_and_resumes_when_it_has_caught_up(us
         last = work.send(item)
         time.sleep(0.02)
     assert waits(servers.master) == 1 + 1  # The fixture's, and the one that ran out.
-    assert caplog.text.count("not waiting for replicas") == 1
+    assert caplog.text.count("nothing waits for them") == 1
 
     servers.wire.resume()
     wait_until(lambda: (info := servers.master.call("INFO"))["slave0"]["offset"] == info["master_repl_offset"])
@@ -216,7 +216,7 @@ def test_a_server_that_withholds_info_and_wait_costs_one_warning(use, servers, c
     url = servers.url.replace("://", "://app:secret@")
     work = use(url)
     assert all(has(servers.master, work.send(item)) for item in range(3))
-    assert caplog.text.count("not waiting for replicas") == 1
+    assert caplog.text.count("nothing waits for them") == 1
     with pytest.raises(paceq.StoreError, match=r"(?i)wait"):
         use(url + "?replicas=1").send(0)
 
@@ -230,12 +230,25 @@ def test_a_number_of_replicas_that_is_none_is_refused(use, server, value):
 # A master that is replaced, and stays up
 
 
-def test_a_send_to_a_master_that_has_not_heard_of_its_replacement_goes_to_the_new_one(use, servers, short_lag):
-    work = use(servers.url)
-    work.send(0)
+def promote_behind_the_masters_back(servers):
     servers.replica.call("REPLICAOF", "NO", "ONE")
     servers.sentinel.call("SENTINEL", "REMOVE", "main")
     servers.sentinel.call("SENTINEL", "MONITOR", "main", HOST, servers.replica.port, 1)
+
+
+@pytest.mark.parametrize("given", [False, True], ids=["url", "client"])
+def test_a_worker_leaves_a_master_that_has_not_heard_of_its_replacement(use, servers, given):
+    use(client=sentinel_client(servers)) if given else use(servers.url)
+    with paceq.Worker():
+        promote_behind_the_masters_back(servers)
+        producer = use(servers.replica.url)
+        assert paceq.result(producer.send(1), 20) == 1
+
+
+def test_a_send_to_a_master_that_has_not_heard_of_its_replacement_goes_to_the_new_one(use, servers, short_lag):
+    work = use(servers.url)
+    work.send(0)
+    promote_behind_the_masters_back(servers)
     assert has(servers.replica, work.send(1))
 
 

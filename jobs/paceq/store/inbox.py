@@ -12,12 +12,15 @@ from typing import Any, TypeVar
 
 from paceq.context import INTERRUPTIBLE, running
 from paceq.forks import stop_in_fork
+from paceq.store import topology
+from paceq.store.connect import Client
 from paceq.store.link import Link
 
 T = TypeVar("T")
 
 SLOW_LOOK = 5.0  # the safety net: a wake-up can be lost with a connection
 _BLOCK = 2  # under the socket timeout
+_FOLLOW = 1.0  # the least time between two questions to the Sentinels
 
 
 class Inbox:
@@ -33,6 +36,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._listeners: dict[str, list[Callable[[], object]]] = {}
         self._receiving = False
+        self._asked = time.monotonic()
 
     @contextmanager
     def listen(self, topic: str, wake: Callable[[], object]) -> Iterator[str]:
@@ -85,14 +89,18 @@ class Inbox:
                     self.enclosed[topic] = enclosed
         return topic
 
-    def _receive(self) -> None:
+    def _pop(self, client: Client) -> Any:
+        # Every worker and collector has this thread, so it also keeps them on the master that the Sentinels name.
+        if time.monotonic() - self._asked > _FOLLOW:
+            topology.ask_sentinels(topology.master_of(client, self._link.prefix).connection_pool)
+            self._asked = time.monotonic()
         key = f"{self._link.prefix}inbox:{self._name}"
+        return self._link.execute(client, "BLMPOP", _BLOCK, 1, key, "LEFT", "COUNT", 999)
+
+    def _receive(self) -> None:
         while True:
             try:
-                popped: Any = self._link.persist(
-                    lambda client: self._link.execute(client, "BLMPOP", _BLOCK, 1, key, "LEFT", "COUNT", 999),
-                    lambda: False,
-                )
+                popped = self._link.persist(self._pop, lambda: False)
                 topics = set(map(self._open, popped[1])) if popped else set()
             except Exception:
                 # The store is away, or was closed under this thread. A wake-up may have gone with the connection.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from redis import exceptions
 
 from paceq.store.connect import is_withheld
-from paceq.store.topology import was_replaced
+from paceq.store.topology import ask_sentinels
 
 log = logging.getLogger("paceq.store")
 
@@ -48,21 +48,23 @@ class Replicas:
         if insist or self._keep_up(connection):
             if self._acknowledgements(connection, insist) >= self._count:
                 if self._lagging:
-                    log.warning("the replicas of the store at %s have caught up; waiting for them again", self._where)
+                    log.warning("the replicas of the store at %s have caught up", self._where)
                 self._goal, self._lagging = None, False
                 return True
             self._goal = _progress(connection)[0]
             if not (self._lagging or insist):
                 self._lagging = True
                 log.warning(
-                    "no replica of the store at %s confirmed a write within %g s; "
-                    "not waiting for replicas until they catch up, so a failover now could lose jobs",
+                    "the replicas of the store at %s did not confirm a write within %g s; until they catch up, %s",
                     self._where,
                     LAG,
+                    "send and submit raise"
+                    if self.required
+                    else "nothing waits for them, and a failover could lose jobs",
                 )
         # A master also has no replica when that replica has just been promoted in its place.
         if time.monotonic() - self._master_checked >= LAG:
-            if was_replaced(pool, connection):
+            if (master := ask_sentinels(pool)) and master != (connection.host, connection.port):
                 raise exceptions.ConnectionError("its master was replaced")
             self._master_checked = time.monotonic()
         return False

@@ -54,9 +54,13 @@ def _close_idle(clients: list[Redis]) -> None:
         client.connection_pool.disconnect(inuse_connections=False)
 
 
-def was_replaced(pool: Any, connection: Any) -> bool:
-    """Whether the Sentinels now name another master. The old one takes writes for some seconds more, and drops them."""
+def ask_sentinels(pool: Any) -> tuple[str, int] | None:
+    """The master's address, if `pool` has Sentinels and they answer. The pool then gives up connections to any other.
+
+    A master that was replaced while it is up gives no error: it takes writes for ten seconds more, and then drops them.
+    """
     if isinstance(pool, SentinelConnectionPool):
         with suppress(*_ERRORS):
-            return bool(pool.get_master_address() != (connection.host, connection.port))
-    return False
+            address: tuple[str, int] = pool.get_master_address()
+            return address
+    return None
