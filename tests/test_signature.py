@@ -20,6 +20,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import paceq
 from paceq.errors import InvalidInput
 from paceq.signature import Signature
 from paceq.values import plain
@@ -100,6 +101,10 @@ def taking(annotation):
     return Signature(job)
 
 
+def restored(signature, value):
+    return signature.restore((value,), {})[0][0]
+
+
 ROUND_TRIPS = [
     (float | None, NAN),
     (list[float], [NAN, float("-inf")]),
@@ -135,7 +140,6 @@ def test_a_value_comes_back_as_it_was_sent(annotation, value):
     signature.check((value,), {})
     assert repr(signature.restore((plain(value),), {})) == repr(((value,), {}))
     assert repr(signature.restore((), {"value": plain(value)})) == repr(((), {"value": value}))
-    assert repr(signature.restore_item(plain(value))) == repr(value)
     assert repr(signature.restore_result(plain(value))) == repr(value)
 
 
@@ -149,7 +153,7 @@ def test_generated_values_round_trip(annotation, data):
     value = data.draw(st.from_type(annotation))
     if isinstance(value, datetime | time):
         value = value.replace(fold=0)
-    assert repr(taking(annotation).restore_item(plain(value))) == repr(value)
+    assert repr(restored(taking(annotation), plain(value))) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +179,7 @@ def test_generated_values_round_trip(annotation, data):
     ],
 )
 def test_text_from_a_cell_is_read_as_the_annotated_type(annotation, text, expected):
-    assert repr(taking(annotation).restore_item(text)) == repr(expected)
+    assert repr(restored(taking(annotation), text)) == repr(expected)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +253,6 @@ def test_params_are_checked_beside_an_item():
 @pytest.mark.parametrize("annotation", [Any, object, "Missing", "not python", 5, [int], Callable[[], int], complex])
 def test_an_annotation_that_is_not_understood_leaves_plain_json(annotation):
     signature = taking(annotation)
-    assert signature.restore_item is None
     assert signature.restore(("5",), {}) == (("5",), {})
     assert signature.restore_result("5") == "5"
 
@@ -263,7 +266,7 @@ def test_one_unresolvable_annotation_spoils_no_other():
 def test_a_name_may_be_defined_after_the_job(monkeypatch):
     signature = taking("Later")
     monkeypatch.setitem(globals(), "Later", int)
-    assert signature.restore_item("5") == 5
+    assert restored(signature, "5") == 5
 
 
 def test_partials_methods_instances_and_builtins():
@@ -271,8 +274,8 @@ def test_partials_methods_instances_and_builtins():
         def __call__(self, day: date): ...
 
     for fn in (Client(), Client().__call__, functools.partial(book, seats=2), functools.cache(book)):
-        assert Signature(fn).restore_item("2024-02-29") == date(2024, 2, 29)
-    assert Signature(functools.partial(book, date.min)).restore_item("2") == 2
+        assert restored(Signature(fn), "2024-02-29") == date(2024, 2, 29)
+    assert restored(Signature(functools.partial(book, date.min)), "2") == 2
     assert Signature(max).restore((1, 2), {}) == ((1, 2), {})
     Signature(max).check((1, 2), {})
     with pytest.raises(InvalidInput):
@@ -288,11 +291,38 @@ def test_a_decorator_may_supply_arguments():
 
 
 def test_a_field_outside_the_constructor_is_restored():
-    assert taking(Tree).restore_item({"children": [], "seen": "2024-02-29"}).seen == date(2024, 2, 29)
+    assert restored(taking(Tree), {"children": [], "seen": "2024-02-29"}).seen == date(2024, 2, 29)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="the type statement is new in Python 3.12")
 def test_a_recursive_alias():
     names = {"date": date}
     exec("type Days = date | list[Days]", names)
-    assert taking(names["Days"]).restore_item([["2024-02-29"]]) == [[date(2024, 2, 29)]]
+    assert restored(taking(names["Days"]), [["2024-02-29"]]) == [[date(2024, 2, 29)]]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="before Python 3.14, such an annotation fails at the def")
+def test_a_name_for_type_checkers_alone_needs_no_quotes(broker):
+    source = """
+import dataclasses, paceq
+
+@dataclasses.dataclass
+class Row:
+    n: int
+    db: Connection = None
+
+def tenant_of(row: Row, db: Connection = None):
+    return row.n
+
+@paceq.job(unique=True, limits=[paceq.Limit("each", concurrency=1, key=tenant_of)])
+def work(row: Row, n: int, db: Connection = None) -> Cursor:
+    return row.n + n
+
+@paceq.job(cron="@yearly")
+def sweep(db: Connection = None): ...
+"""
+    names = {"__name__": __name__}
+    exec(compile(source, "deferred.py", "exec", dont_inherit=True), names)
+    with paceq.Worker(broker):
+        assert paceq.result(names["work"].send({"n": "1"}, "2"), timeout=30) == 3
+        assert list(names["work"].map([{"n": "2"}], params={"n": "2"})) == [4]

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceq.errors import EncodeError, InvalidInput
-from paceq.values import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, decode, encode
+from paceq.values import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, canonical, decode, encode, sorted_json
 
 NAN, INF = float("nan"), float("inf")
 
@@ -87,7 +87,15 @@ TABLE = [
 
 @pytest.mark.parametrize(("value", "expected"), TABLE, ids=range(len(TABLE)))
 def test_table(value, expected):
-    assert repr(decode(encode(value))) == repr(expected)
+    assert repr(json.loads(encode(value), parse_constant=pytest.fail)) == repr(expected)
+
+
+def test_nan_and_the_word_stay_apart_and_are_shown_alike():
+    value = [NAN, "NaN", {"a": INF, "b": "Infinity"}, -INF, "-Infinity", r'"\u004eaN"', 10**30]
+    assert repr(decode(encode(value))) == repr(value)
+    assert canonical(encode([NAN, INF, -INF])) == b'["NaN","Infinity","-Infinity"]'
+    assert encode({NAN: 1, (INF,): 2}) == rb'{"NaN":1,"[\"Infinity\"]":2}'
+    assert sorted_json([NAN]) == b'["NaN"]'
 
 
 def nested(depth, width=1, leaf=0):

@@ -168,14 +168,14 @@ def batch(found: BatchStatus, failures: list[FailureGroup]) -> Iterator[str]:
 
 
 def job(found: JobStatus) -> Iterator[str]:
-    progress = found.progress
+    progress, value = found.progress, values.canonical(values.encode(found.value)).decode()
     facts: dict[str, object] = {
         "job": f"{found.actor}, on queue {found.queue}",
         "attempts": None if found.state == "pending" else found.attempts,
         "ahead": found.ahead or None,
         "progress": progress and " of ".join(f"{n:,.10g}" for n in (progress.done, progress.total) if n is not None),
         "ended": found.ended and moment(found.ended),
-        "value": shortened(values.encode(found.value).decode(), 2000) if found.state == "succeeded" else None,
+        "value": shortened(value, 2000) if found.state == "succeeded" else None,
         "error": found.error,
     }
     yield from _facts(f"Job {found.id}: {found.state}", facts, found.reasons)

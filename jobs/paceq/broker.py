@@ -13,7 +13,7 @@ from dramatiq.common import q_name
 from dramatiq.errors import QueueJoinTimeout
 from dramatiq.middleware import default_middleware
 
-from paceq import messages
+from paceq import messages, notes
 from paceq.call_options import FOLLOW_UPS
 from paceq.context import running
 from paceq.errors import BacklogFull, InvalidInput
@@ -176,10 +176,11 @@ class Broker(dramatiq.Broker):
             if policy.varies or policy.unique:
                 fields = messages.decode(payload, converts)
                 arguments = tuple(fields["args"]), fields["kwargs"]
-                send.keys, costs = policy.weigh(arguments)
+                noted = message.options.get(notes.OPTION, ())
+                send.keys, costs = policy.weigh(arguments, noted)
                 if policy.unique and not any(map(message.options.get, FOLLOW_UPS)):
                     sender = running.get()
-                    send.unique, send.sender = policy.unique_key(arguments), sender.id if sender else None
+                    send.unique, send.sender = policy.unique_key(arguments, noted), sender.id if sender else None
         if (priority := message.options.get("priority")) is not None:
             if not (isinstance(priority, int | float) and is_amount(abs(priority))):
                 raise InvalidInput(f"priority {priority!r} is not a number; lower ones run first")

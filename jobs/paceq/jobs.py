@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 import dramatiq
 from dramatiq import Message
 
-from paceq import call_options, messages
+from paceq import call_options, messages, notes
 from paceq.batch import Batch, submit
 from paceq.broker import Broker, current_broker, followers
 from paceq.errors import InvalidInput
@@ -57,6 +57,8 @@ class Job(dramatiq.Actor[P, R]):
     ) -> Message[R]:
         call_options.check_names(options, self.broker.actor_options)
         queue = call_options.check_queue(options.pop("queue_name", None) or self.queue_name)
+        if noted := self.signature.check(args, kwargs or {}, partial=True):
+            options[notes.OPTION] = noted
         return super().message_with_options(args=args, kwargs=kwargs, **options).copy(queue_name=queue)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,11 +92,13 @@ class Job(dramatiq.Actor[P, R]):
         delay: timedelta | int | None,
         options: dict[str, Any],
     ) -> tuple[Message[R], int | None]:
-        self.signature.check(args, kwargs or {})
+        noted = self.signature.check(args, kwargs or {})
         queue = self.queue_name
         if options:
             checked = self.message_with_options(**options)
             queue, options = checked.queue_name, checked.options
+        if noted:
+            options = options | {notes.OPTION: noted}
         job_id = messages.new_id(self.broker.store.namespace)
         message: Message[R] = Message(queue, self.actor_name, args, kwargs or {}, options, job_id)
         return message, delay // timedelta(milliseconds=1) if isinstance(delay, timedelta) else delay

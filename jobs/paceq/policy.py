@@ -10,9 +10,11 @@ from typing import Any, Literal
 from dramatiq import Actor
 
 from paceq import values
+from paceq.annotations import signature_of
 from paceq.cron import Cron
 from paceq.errors import InvalidInput
 from paceq.limit import Limit, check_cost, key_text
+from paceq.notes import Note
 from paceq.signature import Signature
 from paceq.store.records import LimitSpec, Route
 from paceq.units import parse_count, parse_duration
@@ -96,11 +98,11 @@ class Policy:
     def _route(self, queue: str, specs: list[LimitSpec]) -> Route:
         return Route(queue, self.actor.actor_name, self.actor.priority, self.keep or KEEP_FAILED, specs)
 
-    def weigh(self, arguments: Arguments) -> tuple[list[str] | None, list[float]]:
+    def weigh(self, arguments: Arguments, notes: Sequence[Note] = ()) -> tuple[list[str] | None, list[float]]:
         """Return a call's keys and costs, in the order of the job's limits. `arguments` are as they arrive."""
         if not self.varies:
             return None, []
-        arguments = self.signature.restore(*arguments) if self.signature else arguments
+        arguments = self.signature.restore(*arguments, notes) if self.signature else arguments
         keys, costs = [""] * len(self.limits), [1.0] * len(self.limits)
         for place, limit, what in self._keyed:
             keys[place] = key_text(self._apply(limit.key, what, arguments))
@@ -108,15 +110,18 @@ class Policy:
             costs[place] = check_cost(self._apply(limit.cost, what, arguments), limit.name)
         return keys if self._keyed else None, costs if self._weighted else []
 
-    def unique_key(self, arguments: Arguments) -> str:
-        arguments = self.signature.restore(*arguments) if self.signature else arguments
+    def unique_key(self, arguments: Arguments, notes: Sequence[Note] = ()) -> str:
+        arguments = self.signature.restore(*arguments, notes) if self.signature else arguments
         key = self._by_name(arguments) if self.unique is True else self._apply(self.unique, "unique", arguments)
         text = values.sorted_json(key)
+        if notes and self.unique is True:
+            # Arguments can differ though their JSON is the same. How each was passed does not count.
+            text += b"".join(sorted(values.encode([path[1:], *rest]) for path, *rest in notes))
         return f"{self.actor.actor_name} {hashlib.sha256(text).hexdigest()[:32]}"
 
     @cached_property
     def _parameters(self) -> inspect.Signature:
-        return inspect.signature(self.actor.fn)
+        return signature_of(self.actor.fn)
 
     def _by_name(self, arguments: Arguments) -> dict[str, Any]:
         bound = self._parameters.bind(*arguments[0], **arguments[1])
@@ -138,6 +143,6 @@ class Policy:
         """A function may take fewer arguments than the job: it gets those it names, else the first ones."""
         given = self._by_name(arguments)
         with suppress(ValueError):  # no signature, as for `len` or an itemgetter
-            names = inspect.signature(function).parameters
+            names = signature_of(function).parameters
             return [given[name] for name in names] if given.keys() >= names.keys() else [*given.values()][: len(names)]
         return [*given.values()][:1]

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-import inspect
+import json
 import sys
 import types
 import typing
@@ -13,10 +13,10 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
+from paceq.annotations import QUALIFIERS, alias_target, alternatives, field_annotations, is_alias
 from paceq.scalars import SCALARS, Restore, choice_restorer, expect, mismatch, scalar_restorer
-from paceq.values import brief, encode, is_model, is_struct, plain, reason
+from paceq.values import brief, is_model, is_struct, reason, strict
 
-_QUALIFIERS = (typing.Annotated, typing.Required, typing.NotRequired, typing.Final)
 _ARRAYS: dict[Any, Any] = {
     **{kind: kind for kind in (list, tuple, set, frozenset, collections.deque)},
     **dict.fromkeys((abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence), list),
@@ -28,26 +28,17 @@ _OBJECTS: dict[Any, Any] = {
 }
 
 
-def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
-    """Evaluate the forward references in one annotation. One that cannot be evaluated means `Any`."""
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
-    try:
-        return typing.get_type_hints(holder, namespace, {}, include_extras=True)["it"]
-    except Exception:
-        return Any
-
-
 def restorer(annotation: Any) -> Restore | None:
     """Return a function from plain JSON to this type, or None if values are to stay as they are.
 
     The function raises for a value that does not fit: any exception, since it runs users' constructors.
     """
     kind, args = get_origin(annotation) or annotation, get_args(annotation)
-    if kind in _QUALIFIERS and args:
+    if kind in QUALIFIERS and args:
         return restorer(args[0])
     if isinstance(kind, typing.NewType):
         return restorer(kind.__supertype__)
-    if type(kind).__name__ == "TypeAliasType":
+    if is_alias(kind):
         return _alias(kind)
     if kind is typing.Union or kind is types.UnionType:
         return _union(args)
@@ -67,8 +58,8 @@ def restorer(annotation: Any) -> Restore | None:
 @functools.lru_cache(maxsize=1024)
 def _class_restorer(kind: Any) -> Restore | None:
     if is_model(kind):
-        return lambda value: kind.model_validate_json(encode(_model_input(kind, value)), strict=False, by_name=True)
-    if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind) or _is_named_tuple(kind):
+        return functools.partial(_model, kind)
+    if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind) or is_named_tuple(kind):
         return _Record(kind)
     if is_struct(kind):
         return lambda value: msgspec.convert(
@@ -100,7 +91,7 @@ def _at(place: Any, restore: Restore, value: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _alias(alias: Any) -> Restore:
     # Looked into at the first value, since an alias may name itself.
-    target = functools.cache(lambda: _or_keep(resolve(getattr(alias, "__value__", Any), _globals(alias))))
+    target = functools.cache(lambda: _or_keep(alias_target(alias)))
     return lambda value: target()(value)
 
 
@@ -119,7 +110,7 @@ def _union(members: tuple[Any, ...]) -> Restore:
             try:
                 fits.append(restored := attempt(value))
                 # The member that was sent is the one that gives the same JSON back.
-                if (is_optional and not is_open and not is_blank) or plain(restored) == value:
+                if (is_optional and not is_open and not is_blank) or strict(restored) == strict(value):
                     return restored
             except Exception as error:
                 reasons.append(reason(error))
@@ -169,12 +160,63 @@ def _object(build: Any, key_type: Any, member_type: Any) -> Restore:
     return restore
 
 
-def _model_input(kind: Any, value: Any) -> Any:
-    return value if kind.__pydantic_root_model__ else expect(value, dict)
+def _model(kind: Any, value: Any) -> Any:
+    value = value if kind.__pydantic_root_model__ else expect(value, dict)
+    if _renames(kind):
+        value = _by_field_names(kind, value)
+    # `json` writes NaN as a bare word, which pydantic reads as a float.
+    return kind.model_validate_json(json.dumps(value), strict=False, by_name=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _renames(kind: Any) -> bool:
+    """Whether this model, or one inside it, writes its JSON by aliases."""
+    return any(model.model_config.get("serialize_by_alias") for model in models_in(kind))
+
+
+def models_in(annotation: Any) -> list[Any]:
+    """The pydantic models that an annotation names, and those that their fields name in turn."""
+    models, seen, waiting = [], [], [annotation]
+    while waiting:
+        for each in alternatives(waiting.pop()):
+            if each not in seen:
+                seen.append(each)
+                waiting += get_args(each)
+                if isinstance(each, type) and is_model(each):
+                    models.append(each)
+                    waiting += [field.annotation for field in each.model_fields.values()]  # type: ignore[attr-defined]
+    return models
+
+
+def _by_field_names(annotation: Any, value: Any) -> Any:
+    """Give fields their own names again. pydantic does not read a `serialization_alias`, and would use the default."""
+    for each in alternatives(annotation) if type(value) in (list, dict) else ():
+        args = [arg for arg in get_args(each) if arg is not Ellipsis]
+        if not (isinstance(each, type) and is_model(each)):
+            for arg in args:
+                if type(value) is list:
+                    value = [_by_field_names(arg, member) for member in value]
+                else:
+                    value = {key: _by_field_names(arg, member) for key, member in value.items()}
+            continue
+        model: Any = each
+        fields = model.model_fields
+        if model.__pydantic_root_model__:
+            value = _by_field_names(fields["root"].annotation, value)
+        elif type(value) is dict:
+            by_alias = model.model_config.get("serialize_by_alias")
+            keys = {(by_alias and field.serialization_alias) or name: name for name, field in fields.items()}
+            value = dict(value)
+            found = {name: value.pop(key) for key, name in keys.items() if key in value}
+            for key, name in keys.items():
+                if name in found:
+                    readable = key if key == fields[name].validation_alias else name
+                    value[readable] = _by_field_names(fields[name].annotation, found[name])
+    return value
 
 
 def _with_nan(value: Any) -> Any:
-    """One "NaN" left as text would make NumPy or pandas hold a whole column of numbers as text."""
+    """In JSON from a file, NaN is text. Left so, it would turn a whole column of numbers into text."""
     if type(value) is list:
         return [_with_nan(each) for each in value]
     if type(value) is dict:
@@ -182,11 +224,7 @@ def _with_nan(value: Any) -> Any:
     return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
 
 
-def _globals(owner: Any) -> dict[str, Any]:
-    return {**getattr(sys.modules.get(owner.__module__), "__dict__", {}), owner.__name__: owner}
-
-
-def _is_named_tuple(kind: type) -> bool:
+def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
@@ -196,17 +234,13 @@ class _Record:
     def __init__(self, kind: Any) -> None:
         self.kind = kind
         self.is_dict = typing.is_typeddict(kind)
-        self.is_tuple = _is_named_tuple(kind)
+        self.is_tuple = is_named_tuple(kind)
 
     @functools.cached_property
     def fields(self) -> list[tuple[str, Restore, bool, bool]]:
         """Each field's name and restorer, whether it is required, and whether the constructor takes it."""
         kind = self.kind
-        hints = {
-            name: resolve(hint, _globals(base))
-            for base in reversed(kind.__mro__)
-            for name, hint in inspect.get_annotations(base).items()
-        }
+        hints = dict(field_annotations(kind))
         names: Iterable[str]
         late: set[str] = set()
         if self.is_dict:

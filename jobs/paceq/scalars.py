@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import re
 import types
 from base64 import b64decode
@@ -79,6 +80,8 @@ def _scalar(kind: type) -> Restore:
             return _parse(float, value)
         if kind is bool and given in (str, int) and (word := str(value).strip().lower()) in _BOOLEANS:
             return _BOOLEANS[word]
+        if kind is str and given is float and math.isnan(value):  # A missing cell in a pandas column of text.
+            return value
         if kind is types.NoneType and value in ("", "null"):
             return None
         raise mismatch(kind.__name__, value)

@@ -7,10 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+from paceq import notes
+from paceq.annotations import alternatives, resolve, signature_of
+from paceq.compare import compare, is_open, keeps
 from paceq.errors import InvalidInput
-from paceq.restore import resolve, restorer
+from paceq.notes import Note
+from paceq.restore import models_in, restorer
 from paceq.scalars import SCALARS, Restore
-from paceq.values import plain, reason
+from paceq.values import is_flat, plain, reason, strict
 
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -26,6 +30,7 @@ class _Step(NamedTuple):
     place: Any  # an index into args, or a key of kwargs
     exact: type | None  # a value of this very type needs nothing done
     restore: Restore
+    check: Callable[[Any], list[Note]]  # takes the caller's own object
 
 
 class _Plan(NamedTuple):
@@ -48,50 +53,78 @@ class Signature:
         self._fn = fn
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
-    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Raise `ArgumentError` unless a worker could make this call. The arguments are the caller's own objects."""
-        misfit, positional, keyword = self._plan(len(args), kwargs)
-        if misfit:
-            raise ArgumentError(misfit)
-        _try_steps(positional, args)
-        if keyword:
-            _try_steps(keyword, kwargs)
+    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any], partial: bool = False) -> list[Note]:
+        """Return the notes with which these arguments arrive as they are, or raise `ArgumentError`.
 
-    def check_params(self, params: Mapping[str, Any]) -> None:
-        """Raise `ArgumentError` unless the function can take one item and these keywords."""
+        The arguments are the caller's own objects. A `partial` call may get more of them later, as in a pipeline.
+        """
+        misfit, positional, keyword = self._plan(len(args), kwargs)
+        if misfit and not partial:
+            raise ArgumentError(misfit)
+        found = _check_steps(positional, args)
+        return found + _check_steps(keyword, kwargs) if keyword else found
+
+    def check_params(self, params: Mapping[str, Any]) -> list[Note]:
+        """`check` for the keywords that go with each item of a batch."""
         misfit, _, keyword = self._plan(1, params)
         if misfit:
             raise ArgumentError(misfit)
-        _try_steps(keyword, params)
+        return _check_steps(keyword, params)
 
-    def restore(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def item_check(self, params: Mapping[str, Any]) -> Callable[[Any], list[Note]] | None:
+        """Return `check` for one item of a batch, or None if items go as plain JSON."""
+        steps = self._plan(1, params).positional
+        return steps[0].check if steps else None
+
+    def restore(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], noted: Sequence[Note] = ()
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Turn plain JSON into the annotated types, or raise `ArgumentError`. Part of a call will do."""
         _, positional, keyword = self._plan(len(args), kwargs)
-        for index, exact, restore in positional:
+        for index, exact, restore, _ in positional:
             if type(args[index]) is not exact:
                 args = (*args[:index], restore(args[index]), *args[index + 1 :])
         if keyword:
-            kwargs = kwargs | {name: restore(kwargs[name]) for name, _, restore in keyword}
-        return args, kwargs
+            kwargs = kwargs | {name: restore(kwargs[name]) for name, _, restore, _ in keyword}
+        return self._mended(args, kwargs, noted) if noted else (args, kwargs)
 
-    @functools.cached_property
-    def restore_item(self) -> Restore | None:
-        """The function that restores the first positional argument, or None if it stays plain JSON."""
-        steps = self._positional_steps(1)
-        return steps[0].restore if steps else None
+    def _mended(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], noted: Sequence[Note]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        try:
+            for note in noted:
+                if isinstance(note[0][0], int):
+                    args = notes.apply(args, *note)
+                else:
+                    kwargs = notes.apply(kwargs, *note)
+        except Exception as error:
+            raise ArgumentError(
+                f"the arguments of {self._name} no longer fit its annotations: {reason(error)}; send it again"
+            ) from error
+        return args, kwargs
 
     def restore_result(self, value: Any) -> Any:
         """Turn a result into the annotated type. One that does not fit stays plain JSON: the work is paid for."""
         if self._restore_result is None:
             return value
         try:
-            return self._restore_result(value)
+            restored = self._restore_result(value)
+            # Validators run again on a model's JSON, and one that changes its value must not do so twice.
+            return value if self._returns_models and not keeps(strict(value), strict(restored)) else restored
         except Exception:
             return value
 
     @functools.cached_property
     def _restore_result(self) -> Restore | None:
-        return restorer(resolve(self._signature.return_annotation, self._namespace))
+        return restorer(self._returns)
+
+    @functools.cached_property
+    def _returns_models(self) -> bool:
+        return bool(models_in(self._returns))
+
+    @functools.cached_property
+    def _returns(self) -> Any:
+        return resolve(self._signature.return_annotation, self._namespace)
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
@@ -146,9 +179,10 @@ class Signature:
         if parameter is None:
             return None
         annotation = resolve(parameter.annotation, self._namespace)
-        convert = restorer(annotation)
-        if convert is None:
+        if is_open(annotation) and restorer(annotation) is None:
             return None
+        convert = restorer(annotation) or (lambda value: value)
+        is_union = len(alternatives(annotation)) > 1
         exact = annotation if annotation in (*SCALARS, dict, list) else None
         takes_none = parameter.default is None  # `limit: int = None` is common, though type checkers frown
 
@@ -160,18 +194,33 @@ class Signature:
             except Exception as error:
                 raise ArgumentError(f"argument {name!r} of {self._name}: {reason(error)}") from error
 
-        return _Step(place, exact, restore)
+        def check(value: Any) -> list[Note]:
+            kind = type(value)
+            if kind is exact:
+                return []
+            if not is_union and (kind is str or (kind is dict and is_flat(value))):
+                restore(value)  # A line or a row of a file is its own JSON, and only has to fit.
+                return []
+            arrived = restore(plain(value))
+            try:
+                return list(compare(value, arrived, annotation, (place,)))
+            except Exception as error:
+                raise ArgumentError(f"argument {name!r} of {self._name}: {reason(error)}") from error
+
+        return _Step(place, exact, restore, check)
 
 
-def _try_steps(steps: list[_Step], values: Any) -> None:
-    for place, exact, restore in steps:
+def _check_steps(steps: list[_Step], values: Any) -> list[Note]:
+    found = []
+    for place, exact, _, check in steps:
         if type(values[place]) is not exact:
-            restore(plain(values[place]))
+            found += check(values[place])
+    return found
 
 
 def _signature_of(fn: Callable[..., Any], *, follow_wrapped: bool) -> inspect.Signature:
     try:
-        return inspect.signature(fn, follow_wrapped=follow_wrapped)
+        return signature_of(fn, follow_wrapped=follow_wrapped)
     except (TypeError, ValueError):  # Some builtins do not tell.
         return _ANYTHING
 

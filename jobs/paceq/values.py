@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import json
 import re
 import reprlib
 import sys
@@ -27,6 +28,11 @@ _INT_BOUND = 10**MAX_DIGITS
 _TOO_LARGE = f"its JSON is larger than {MAX_BYTES >> 20} MiB; store it elsewhere and pass a path or URL"
 _MASKED_SECRET = re.compile(r"Secret\w*\(b?'\*{10}'\)")
 
+# JSON has no NaN or infinity, so they travel as text. One letter is written as an escape, which msgspec never does for
+# real text. That lets `decode` tell the float from the word, while every other JSON reader sees the word.
+_ESCAPED = {"NaN": rb'"\u004eaN"', "Infinity": rb'"\u0049nfinity"', "-Infinity": rb'"-\u0049nfinity"'}
+_ESCAPE = rb"\u004"
+
 _dump = msgspec.json.Encoder().encode
 _load = msgspec.json.Decoder().decode
 _repr = reprlib.Repr()
@@ -36,12 +42,12 @@ _repr.maxlevel, _repr.maxstring, _repr.maxother = 3, 80, 200
 def encode(value: Any) -> bytes:
     """Return `value` as one line of UTF-8 JSON that `decode` can read, or raise `EncodeError`.
 
-    >>> encode({"day": date(2024, 2, 29), "score": float("nan")})
-    b'{"day":"2024-02-29","score":"NaN"}'
+    >>> encode({"day": date(2024, 2, 29), "score": 0.5})
+    b'{"day":"2024-02-29","score":0.5}'
     """
     try:
         kind = type(value)
-        is_ready = kind is str or (kind is dict and _is_flat(value))
+        is_ready = kind is str or (kind is dict and is_flat(value))
         data = _dump(value if is_ready else _walk(value, MAX_DEPTH, [MAX_BYTES]))
         if len(data) > MAX_BYTES:
             raise EncodeError(_TOO_LARGE)
@@ -53,9 +59,27 @@ def encode(value: Any) -> bytes:
 def decode(data: bytes) -> Any:
     """Return plain JSON: dicts, lists, strings, numbers, booleans and None. Raises `InvalidInput` for anything else."""
     try:
-        return _load(data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        if _ESCAPE not in data:
+            return _load(data)
+        value, spelled = _load(data), data
+        for word, escaped in _ESCAPED.items():
+            spelled = spelled.replace(escaped, word.encode())
+        return value if spelled == data else json.loads(spelled)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InvalidInput(f"cannot decode {brief(data)}: {error}") from error
+
+
+def canonical(data: bytes) -> bytes:
+    """Return stored JSON as it is shown and compared: NaN is the text "NaN", and no notes follow it."""
+    if _ESCAPE in data:
+        for word, escaped in _ESCAPED.items():
+            data = data.replace(escaped, b'"%b"' % word.encode())
+    return data.rstrip()
+
+
+def strict(value: Any) -> Any:
+    """Return `value` as an output file has it: plain JSON in which NaN and the infinities are text."""
+    return _load(encode(value))
 
 
 def plain(value: Any) -> Any:
@@ -88,7 +112,7 @@ def _clip(text: str) -> str:
     return encodable(text if len(text) <= 400 else text[:400] + "...")
 
 
-def _is_flat(row: dict[Any, Any]) -> bool:
+def is_flat(row: dict[Any, Any]) -> bool:
     """Whether this is a small dict of plain scalars, the commonest item, which needs no copy."""
     if len(row) > 16:
         return False
@@ -122,7 +146,9 @@ def _walk(value: Any, depth: int, room: list[int]) -> Any:
     if value is None or kind is bool:
         return value
     if kind is float:
-        return value if isfinite(value) else "NaN" if isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        if isfinite(value):
+            return value
+        return msgspec.Raw(_ESCAPED["NaN" if isnan(value) else "Infinity" if value > 0 else "-Infinity"])
     if kind is str:
         _spend(room, len(value))
         return value
@@ -171,21 +197,24 @@ def _spend(room: list[int], size: int) -> None:
 
 def _key(key: Any, room: list[int]) -> str:
     key = _walk(key, MAX_DEPTH, room.copy())
-    return key if type(key) is str else _dump(key).decode()
+    if type(key) is str:
+        return key
+    text = canonical(_dump(key)).decode()
+    return text.strip('"') if type(key) is msgspec.Raw else text
 
 
 def _convert(value: Any, depth: int, room: list[int]) -> Any:
     if not isinstance(value, set | frozenset):
-        return _walk(_simplify(value), depth, room)
+        return _walk(simplify(value), depth, room)
     # Sorted, because the order of a set differs between processes and equal items must have equal bytes.
     members = _walk(list(value), depth, room)
     try:
         return sorted(members)
     except TypeError:
-        return sorted(members, key=_dump)
+        return sorted(members, key=lambda member: canonical(_dump(member)))
 
 
-def _simplify(value: Any) -> Any:
+def simplify(value: Any) -> Any:
     """The table: return something one step nearer to JSON."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
@@ -231,7 +260,7 @@ def _simplify(value: Any) -> Any:
             raise EncodeError("it holds a secret, which would arrive as asterisks; let the job read the secret itself")
         return fields
     if is_struct(kind):
-        return msgspec.to_builtins(value, enc_hook=_simplify)
+        return msgspec.to_builtins(value, enc_hook=simplify)
     raise EncodeError(f"type {kind.__name__} has no JSON form; use a dict, list, string, number or dataclass")
 
 
@@ -271,11 +300,15 @@ def _from_numpy(value: Any, numpy: Any) -> Any:
     return float(value) if code == "f" else complex(value) if code == "c" else value.item()
 
 
+def has_labels(table: Any) -> bool:
+    """Whether the index of a DataFrame or Series holds data. An unnamed index of integers only numbers the rows."""
+    return table.index.name is not None or table.index.dtype.kind not in "iu"
+
+
 def _from_pandas(table: Any) -> Any:
     if 2 * table.size > MAX_BYTES:
         raise EncodeError(_TOO_LARGE)
-    # An unnamed index of integers only numbers the rows. Any other holds data.
-    labelled = table.index.name is not None or table.index.dtype.kind not in "iu"
+    labelled = has_labels(table)
     if table.ndim == 1 and not labelled:
         return table.tolist()
     if not table.axes[-1].is_unique:
@@ -285,4 +318,4 @@ def _from_pandas(table: Any) -> Any:
 
 def sorted_json(value: Any) -> bytes:
     """Return JSON that is the same for equal values, whatever the order of their keys."""
-    return msgspec.json.encode(plain(value), order="sorted")
+    return msgspec.json.encode(strict(value), order="sorted")

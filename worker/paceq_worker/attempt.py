@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import uuid
+from collections.abc import Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from dramatiq import Message, MessageProxy
 from dramatiq.common import q_name
 
-from paceq import messages, values
+from paceq import messages, notes, values
 from paceq.context import Context
 from paceq.errors import InvalidInput
 from paceq.feed import call_of
@@ -32,6 +33,8 @@ class Attempt(MessageProxy, Context):
     resource = None
     args: tuple[Any, ...] = ()  # these two stay empty if the payload cannot be read
     kwargs: dict[str, Any] = MappingProxyType({})  # type: ignore[assignment]
+
+    noted: Sequence[notes.Note] = ()  # what the JSON of its arguments does not say
 
     variables: contextvars.Context | None = None  # the context that it and its hooks run in, until it ends
     announced = False  # the hooks before its function have been called
@@ -72,12 +75,15 @@ class Attempt(MessageProxy, Context):
             self.args, self.kwargs = (
                 ((item,), params) if header.column is None else call_of(item, header.column, params)
             )
+            if plan.has_params or self.entry.payload[-1:].isspace():
+                self.noted = notes.attached(self.entry.payload) + notes.attached(header.params)
             return
         fields = messages.decode(self.entry.payload, plan.signature is not None)
         self.args, self.kwargs = tuple(fields["args"]), fields["kwargs"]
         self.message_timestamp = fields["message_timestamp"]
         if options := fields["options"]:
             options.pop("retries", None)
+            self.noted = options.get(notes.OPTION, ())
             self.options = options | self._retries()
             self.plan = plan.with_options(options)
 

@@ -118,7 +118,7 @@ class Runner:
                 attempt.plan = plan.with_options(options)
         if plan.signature:
             try:
-                return plan.signature.restore(attempt.args, attempt.kwargs)
+                return plan.signature.restore(attempt.args, attempt.kwargs, attempt.noted)
             except InvalidInput:
                 attempt.fail()
                 raise

@@ -123,7 +123,7 @@ def reject(attempt: Attempt, error: BaseException) -> None:
 def move(attempt: Attempt) -> None:
     """Send a job to the lane of the limits that its producer did not know."""
     plan, header = attempt.plan, attempt.plan.header
-    keys, costs = plan.policy.weigh((attempt.args, attempt.kwargs))
+    keys, costs = plan.policy.weigh((attempt.args, attempt.kwargs), attempt.noted)
     queue = attempt.claim.route.queue
     route = plan.policy.batch_route(queue, header.name, header.limits) if header else plan.policy.route(queue)
     report = _report(attempt, "moved", pack(msgspec.structs.replace(attempt.entry, costs=costs)))

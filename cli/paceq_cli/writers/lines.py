@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from paceq.values import decode
+from paceq.values import canonical, decode
 from paceq_worker.runs.row import Row
 
 _SUCCESS = b'{"index": %d, "item": %b, "ok": true, "value": %b, "attempts": %d}\n'
@@ -13,9 +13,10 @@ _FAILURE = b'{"index": %d, "item": %b, "ok": false, "error": %b, "attempts": %d}
 
 def jsonl_line(row: Row) -> bytes:
     # `format` only puts a space after each comma and colon; it builds no objects and copies numbers as they stand.
-    item = msgspec.json.format(row.item, indent=0)
+    item = msgspec.json.format(canonical(row.item), indent=0)
     if row.error is None:
-        return _SUCCESS % (row.index, item, msgspec.json.format(row.value or b"null", indent=0), row.attempts)
+        value = msgspec.json.format(canonical(row.value or b"null"), indent=0)
+        return _SUCCESS % (row.index, item, value, row.attempts)
     error = json.dumps({"type": row.error.type, "message": row.error.message}, ensure_ascii=False)
     return _FAILURE % (row.index, item, error.encode(errors="backslashreplace"), row.attempts)
 
@@ -35,7 +36,7 @@ def value_line(row: Row) -> bytes:
     """A string raw and any other value as JSON. A failure is an empty line, so that later lines keep their place."""
     if row.error is not None:
         return b"\n"
-    value = row.value or b"null"
+    value = canonical(row.value or b"null")
     if value.startswith(b'"'):
         value = decode(value).encode().removesuffix(b"\n")  # A command's output brings its own line ending.
     return value + b"\n"

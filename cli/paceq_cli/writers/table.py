@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import msgspec
 
-from paceq.values import decode
+from paceq.values import canonical, decode
 from paceq_worker.runs.row import Row
 
 # Values whose keys are data, such as word counts, would otherwise make every row as wide as all rows together.
@@ -61,9 +61,9 @@ class Table:
 
     def add(self, rows: list[Row]) -> None:
         for row in rows:
-            item = self._items.add(decode(row.item))
+            item = self._items.add(decode(canonical(row.item)))
             if row.error is None:
-                line = msgspec.json.encode((item, self._values.add(decode(row.value or b"null")), ""))
+                line = msgspec.json.encode((item, self._values.add(decode(canonical(row.value or b"null"))), ""))
             else:
                 line = msgspec.json.encode((item, None, _cell(str(row.error).encode(errors="replace").decode())))
             self._ascii &= line.isascii()

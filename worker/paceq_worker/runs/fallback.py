@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from paceq import values
 from paceq.errors import EncodeError
 from paceq.units import plural
 from paceq_worker.runs.fingerprint import changed_part
@@ -37,7 +36,7 @@ class Fallback:
     def _take(self, index: int, item: Any) -> None:
         for earlier in self._earlier:
             row = earlier.get(index)
-            if row and not row.error and row.item == values.encode(item):
+            if row and not row.error and row.is_for(item):
                 self._journal.adopt(row)
                 self._taken[earlier] += 1
                 return

@@ -64,7 +64,7 @@ def earlier_outcome(journal: Journal, index: int, item: Any) -> Row | None:
     if row is None:
         return None
     with suppress(EncodeError):
-        if values.encode(item) == row.item:
+        if row.is_for(item):
             return row
     if row.error is None:
         raise InputChanged(
