@@ -172,3 +172,37 @@ import paceq
 paceq.job(print).send()
 """
     assert finish(spawn("-c", program, stdout=subprocess.PIPE)).out == "heard\n"
+
+
+ADMIN = """
+import datetime, logging, django, paceq
+from django.conf import settings
+from django.core.management import call_command
+
+logging.basicConfig(level="CRITICAL")
+middleware = ["dramatiq.middleware.Retries", "django_dramatiq.middleware.AdminMiddleware"]
+settings.configure(
+    INSTALLED_APPS=["django_dramatiq"],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db", "OPTIONS": {"timeout": 60}}},
+    DRAMATIQ_BROKER={"BROKER": "paceq.Broker", "MIDDLEWARE": middleware},
+)
+django.setup()
+call_command("migrate", verbosity=0)
+from django_dramatiq.models import Task
+
+@paceq.job(max_retries=0)
+def year(day: datetime.date):
+    return day.year
+
+single = year.send(datetime.date(2027, 1, 2))
+batch = year.submit(["2026-01-01", "never"])
+with paceq.Worker(concurrency=1):
+    paceq.result(single), batch.wait()
+print(sorted((task.message.args[0], task.status) for task in Task.tasks.all()))
+batch.delete()
+"""
+
+
+def test_django_dramatiqs_admin_records_items_and_converted_arguments(broker, spawn):
+    done = finish(spawn("-c", ADMIN, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+    assert done == (0, "[('2026-01-01', 'done'), ('2027-01-02', 'done'), ('never', 'failed')]\n", "")

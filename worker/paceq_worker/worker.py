@@ -1,11 +1,13 @@
 """`paceq.Worker`: a Dramatiq worker whose jobs run in paceq's slots."""
 
+import logging
 from collections.abc import Iterable
 from queue import PriorityQueue
 from typing import Any, Self
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import dramatiq
+from dramatiq.middleware import TimeLimit
 
 from paceq import logs
 from paceq.broker import Broker, current_broker
@@ -15,7 +17,21 @@ from paceq_worker.channel import SHUTDOWN_TIMEOUT
 from paceq_worker.databases import look_after_django
 from paceq_worker.slots import Slots
 
-_booted: WeakSet[Broker] = WeakSet()
+log = logging.getLogger("paceq.worker")
+
+_booted: WeakValueDictionary[int, dramatiq.Middleware] = WeakValueDictionary()  # by id, as they need not be hashable
+
+
+def _boot_once(broker: dramatiq.Broker) -> None:
+    """Call each middleware's `after_process_boot` once, however many workers and brokers share it."""
+    for each in reversed(broker.middleware):
+        # `TimeLimit` would start a thread that never ends, and has nothing to do beside the watchdog.
+        if id(each) not in _booted and type(each) is not TimeLimit:
+            _booted[id(each)] = each
+            try:
+                each.after_process_boot(broker)
+            except Exception:
+                log.critical("Unexpected failure in after_process_boot of %r.", each, exc_info=True)
 
 
 class _Work(PriorityQueue[Any]):
@@ -65,9 +81,7 @@ class Worker(dramatiq.Worker):
 
     def start(self) -> None:
         self.broker.gather()  # type: ignore[attr-defined]
-        if self.broker not in _booted:
-            _booted.add(self.broker)  # type: ignore[arg-type]
-            self.broker.emit_after("process_boot")
+        _boot_once(self.broker)
         self.broker.emit_before("worker_boot", self)
         self.broker.emit_after("worker_boot", self)
 

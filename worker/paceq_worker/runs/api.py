@@ -157,6 +157,9 @@ def _job_for(fn: Callable[..., Any], setup: Any) -> Iterator[tuple[Actor[Any, An
     own = broker.store
     if isinstance(chosen, Broker):
         broker.store = chosen.store
+        for middleware in chosen.middleware:  # the application's own, such as tracing
+            if not isinstance(middleware, tuple(map(type, broker.middleware))):
+                broker.add_middleware(middleware)
     try:
         yield job(fn, broker=broker, setup=setup), broker
     finally:
