@@ -1,8 +1,11 @@
 """`paceq run` destroys no result unasked, and hands none out for other code."""
 
 import json
+import os
+import py_compile
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -224,3 +227,21 @@ def test_a_journal_that_cannot_be_put_back_is_not_said_to_be_kept(paceq):
     done = finish(process)
     assert (done.status, written(paceq)) == (3, ["A", "HOLD", "C"])
     assert "The journal is gone" in done.err and "is kept" not in done.err
+
+
+def test_the_code_is_found_of_a_job_that_is_imported_by_a_module_which_changes_folder(paceq):
+    (paceq.folder / "elsewhere").mkdir()
+    (paceq.folder / "front.py").write_text("import os\nfrom geo import work\nos.chdir('elsewhere')")
+    assert paceq("run", "front.py:work", input="a\n").values == ["A"]
+    edit(paceq.folder / "geo.py", "item.upper()", "item.lower()")
+    assert "in geo.py" in paceq("run", "front.py:work", "--resume", input="a\n").err
+
+
+def test_an_edit_that_keeps_the_files_size_and_second_is_the_code_that_runs(paceq):
+    path = paceq.folder / "geo.py"
+    second = int(time.time()) - 10
+    os.utime(path, (second, second))
+    os.utime(py_compile.compile(path), (second + 0.1, second + 0.1))
+    edit(path, "item.upper()", "item.title()")
+    os.utime(path, (second + 0.5, second + 0.5))
+    assert paceq("run", "geo.py:work", input="ab\n").values == ["Ab"]

@@ -16,7 +16,7 @@ from paceq_worker.runs.loop import new_queue
 from paceq_worker.runs.queued import Queued
 from paceq_worker.runs.sizing import DEFAULT_SLOTS
 from paceq_worker.supervisor import Settings, Supervisor
-from paceq_worker.targets import files_of, load_job
+from paceq_worker.targets import load_job_with_files
 
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".pl", ".php", ".R", ".awk", ".jq", ".sql")
 
@@ -28,6 +28,7 @@ class Launch:
         self.queue = new_queue()
         self._target, self._processes, self._shutdown_timeout = target, processes, shutdown_timeout
         self._supervisor: Supervisor | None = None
+        self._files: list[Path] = []  # of a JOB, once it is loaded
         self.slots = 0
         self.queued = Queued()
 
@@ -46,14 +47,16 @@ class Launch:
     def load(self) -> Actor[Any, Any]:
         logs.prepare()
         green.forbid_patching()
-        return load_job(self._target) if isinstance(self._target, str) else build(self._target)
-
-    def fingerprint(self, actor: Actor[Any, Any]) -> Fingerprint:
-        """The code of a JOB is its file, and that of a command is the scripts that it names. A request has none."""
-        files: list[Path] = []
         if isinstance(self._target, str):
-            files = files_of(self._target, actor)
-        elif isinstance(self._target, CommandSpec):
+            actor, self._files = load_job_with_files(self._target)
+        else:
+            actor = build(self._target)
+        return actor
+
+    def fingerprint(self) -> Fingerprint:
+        """The code of a JOB is its file, and that of a command is the scripts that it names. A request has none."""
+        files = self._files
+        if isinstance(self._target, CommandSpec):
             words = [word[0] for word in self._target.words if len(word) == 1 and isinstance(word[0], str)]
             files = [Path(word) for word in words if _is_script(word)]
         return {file.name: digest_of_file(file) for file in files if _is_readable(file)}

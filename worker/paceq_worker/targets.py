@@ -31,19 +31,20 @@ class ImportFailed(InvalidInput):
 
 def load_job(spec: str) -> Actor[Any, Any]:
     """Return the actor that `file.py:name` or `package.module:name` means. A plain function is made a job."""
+    return load_job_with_files(spec)[0]
+
+
+def load_job_with_files(spec: str) -> tuple[Actor[Any, Any], list[Path]]:
+    """`load_job`, with the file that the JOB names and, if that only imports the job, the file that defines it."""
     source, name = _split(spec)
     if not name:
         raise InvalidInput(f"JOB {spec!r} names no function; write it like geo.py:lookup or app.geo:lookup")
     _set_up()
-    return _job_in(_load(source), source, name)
-
-
-def files_of(spec: str, actor: Actor[Any, Any]) -> list[Path]:
-    """The file that a loaded JOB names and, if that only imports the job, the file that defines it."""
-    defining = sys.modules.get(getattr(actor.fn, "__module__", ""))
-    files = [getattr(module, "__file__", None) for module in (_load(_split(spec)[0]), defining)]
+    named = _load(source)
+    actor = _job_in(named, source, name)
+    files = [getattr(each, "__file__", None) for each in (named, sys.modules.get(getattr(actor.fn, "__module__", "")))]
     # The module of a `partial` is in the standard library, whose files change with Python and say nothing of the job.
-    return [Path(file) for file in dict.fromkeys(files) if file and Path(file).parent != Path(os.__file__).parent]
+    return actor, [Path(file) for file in files if file and Path(file).parent != Path(os.__file__).parent]
 
 
 def load_targets(specs: Sequence[str]) -> tuple[Broker, set[str]]:
@@ -142,6 +143,7 @@ def _load_file(path: Path, name: str) -> ModuleType:
     if is_importable:
         _search(top.parent)
     _search(path.parent)
+    _drop_stale_bytecode(path)
     with _users_code():
         if is_importable and top.resolve() in _places(name.partition(".")[0]):
             return importlib.import_module(name)
@@ -157,6 +159,14 @@ def _load_file(path: Path, name: str) -> ModuleType:
                 del sys.modules[loader.name]
                 raise
         return sys.modules[loader.name]
+
+
+def _drop_stale_bytecode(path: Path) -> None:
+    """Python compares whole seconds and sizes, so it can run the old code after a quick edit by a script."""
+    with suppress(OSError):
+        cached = Path(importlib.util.cache_from_source(path))
+        if cached.stat().st_mtime_ns < path.stat().st_mtime_ns:
+            cached.unlink()
 
 
 def _dotted(path: Path) -> str | None:

@@ -106,7 +106,7 @@ def run(
 
         try:
             identity = identity_of(actor, options, *launch.identity)
-            journal = stack.enter_context(journal_for(identity, launch.fingerprint(actor), source, given, mode, broker))
+            journal = stack.enter_context(journal_for(identity, launch.fingerprint(), source, given, mode, broker))
             was_whole = journal.state.finished or not journal.extent
             meter = Meter(broker, journal.id, not quiet, shares_terminal)
             settings: dict[str, Any] = {"window": most_held, "ordered": not unordered, "retry": retry_failed}

@@ -35,6 +35,7 @@ from types import (
 )
 from typing import Any
 
+import msgspec
 from dramatiq import Actor
 
 from paceq_worker.runs.fingerprint import Fingerprint, digest_of_code
@@ -55,20 +56,20 @@ _DEEPEST = 50
 
 def fingerprint_of(actor: Actor[Any, Any]) -> Fingerprint:
     walk, parts = _Walk(actor.fn), Fingerprint()
-    waiting = deque([("the function", actor.fn), ("setup", actor.options.get("setup"))])
+    waiting = deque[tuple[str, Any]]([("the function", actor.fn), ("setup", actor.options.get("setup"))])
     names: dict[int, tuple[str, Any]] = {}  # It holds each value too, so that no other can take its id.
     while waiting:
         name, value = waiting.popleft()
         if id(value) in names:
             parts[name] = digest(names[id(value)][0])
             continue
+        if _is(value, *_COLLECTIONS) and len(value) > _MOST_MEMBERS:
+            parts[name] = digest(walk.summarize(value))
+            continue
         parts[name], members = walk.describe(value)
         if members and not _is(value, tuple):  # Whether equal tuples are one object is up to the compiler.
             names[id(value)] = name, value
-        if _is(value, *_COLLECTIONS) and len(members) > _MOST_MEMBERS:
-            parts[name] = digest(walk.flatten(value, {}))
-        else:
-            waiting += [((name + key).removeprefix("the function."), member) for key, member in members.items()]
+        waiting += [((name + key).removeprefix("the function."), member) for key, member in members.items()]
     return parts
 
 
@@ -88,6 +89,12 @@ class _Walk:
             return digest_of_code(value.__code__), _bound_to(value) | self._globals_of(value)
         text, members = self._parts_of(value)
         return digest(text + ascii(list(members))), members
+
+    def summarize(self, collection: Any) -> str:
+        """`flatten` for a large collection, which is far quicker where it is all JSON."""
+        with suppress(TypeError, ValueError, RecursionError):
+            return msgspec.json.encode(collection, order="deterministic").decode()
+        return self.flatten(collection, {})
 
     def flatten(self, value: Any, seen: dict[int, Any], depth: int = 0) -> str:
         """One text for a value and all that it holds."""
