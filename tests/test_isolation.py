@@ -1,5 +1,6 @@
 """Nothing passes from one job to the next, and each sees what its imports and its own `setup` prepared."""
 
+import asyncio
 import contextlib
 import decimal
 import gc
@@ -126,3 +127,12 @@ def test_a_job_declared_again_gets_its_own_setup(broker, is_async):
             )
             assert paceq.result(job.send(0), timeout=30) == number
             gc.collect(1)
+
+
+def test_a_call_on_the_loops_executor_leaves_nothing_for_the_next_job(broker):
+    @paceq.job
+    async def work(name):
+        return await asyncio.get_running_loop().run_in_executor(None, swap, name)
+
+    with paceq.Worker(concurrency=1):
+        assert list(work.map(list("abcdefghij"))) == ["unset"] * 10

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from paceq.store.records import LimitSpec, Send
 
 INTERRUPTIBLE = 0.1  # how long a job may block at a time: a thread sees its interrupt only when it wakes
+PROGRAM_MARK = "PACEQ_PROGRAM"  # the environment variable by which the programs of a stopped job are found
 
 
 class PutBack(Retry):

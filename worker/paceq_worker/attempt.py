@@ -20,6 +20,7 @@ from paceq.feed import call_of
 from paceq.lease import Claim
 from paceq.store.records import Entry, LimitSpec, Report, Send
 from paceq.units import is_amount
+from paceq_worker.offspring import Offspring
 from paceq_worker.plan import Plan
 
 
@@ -46,6 +47,7 @@ class Attempt(MessageProxy, Context):
     inside: int | asyncio.Task[None] | None = None  # the thread or task, while the function or its setup runs
     stopping: type[BaseException] | None = None  # why it was told to stop
     stopping_since = 0.0
+    offspring: Offspring | None = None  # the programs and the calls on threads that it has started, if any
     progress: tuple[float, float | None] | None = None
 
     outbox: list[tuple[Send, bytes]] | None = None

@@ -197,8 +197,19 @@ class Runner:
                 if attempt.stopping:
                     self._absorb_interrupt()
         except BaseException as error:
+            self._clear_up(attempt, ident)
             return self._end(attempt, None, error)
+        if attempt.stopping:
+            self._clear_up(attempt, ident)
         return self._end(attempt, value, None)
+
+    def _clear_up(self, attempt: Attempt, ident: int) -> None:
+        """A stopped job keeps its slot until what it started has gone. If that takes long, it counts as stuck."""
+        if attempt.stopping and attempt.offspring:
+            with self._interrupting:  # so that the interrupt cannot be sent only now
+                attempt.inside = ident
+            attempt.offspring.end()
+            attempt.inside = None
 
     def _absorb_interrupt(self) -> None:
         """An interrupt that was sent as the function returned must land here, and not in the next job."""
@@ -235,6 +246,8 @@ class Runner:
                 attempt.inside = asyncio.current_task()
                 value = await self._enter(attempt, latest, arguments)
             finally:
+                if attempt.stopping and attempt.offspring:
+                    await attempt.offspring.aend()
                 attempt.inside = None
         except BaseException as error:
             return self._end(attempt, None, error)
@@ -250,6 +263,8 @@ class Runner:
             # Set before `inside` is read, while the job's thread clears `inside` before it reads this.
             attempt.stopping_since, attempt.stopping = monotonic(), reason
             inside = attempt.inside
+            if attempt.offspring:
+                attempt.offspring.doom()
             if isinstance(inside, int):
                 raise_thread_exception(inside, reason)
             elif inside and attempt.runs:

@@ -17,6 +17,7 @@ log = logging.getLogger("paceq.worker")
 
 SETUP_TIMEOUT = 600.0  # at least: jobs that take a second may need minutes to load their model
 _TICK = 0.1
+_HEAD_START = 0.2  # for a job that was told to stop to end its programs in its own way
 _GRACE = 1.0  # for a job that was told to stop to clean up
 
 Progress = dict[str, tuple[float, float | None]]
@@ -30,6 +31,8 @@ class Watchdog(threading.Thread):
         self._runner, self._lease = runner, lease
         self._busy = threading.Event()
         self._stopped = False
+        self._ending: WeakSet[threading.Thread] = WeakSet()  # each is ending the programs of a job
+        self._lock = threading.Lock()
         self._progress: Progress = {}
         self._blocker: object = None  # the task found to be blocking the loop, in this round
 
@@ -40,6 +43,13 @@ class Watchdog(threading.Thread):
     def stop(self) -> None:
         self._stopped = True
         self._busy.set()
+        for attempt in [*self._runner.active, *self.given_up]:
+            if attempt.runs:
+                self._end_programs(attempt)
+        with self._lock:
+            ending = list(self._ending)
+        for thread in ending:  # the process may be about to exit
+            thread.join(2 * _GRACE)
 
     def take_progress(self) -> Progress | None:
         if not self._progress:
@@ -71,10 +81,17 @@ class Watchdog(threading.Thread):
         if attempt.stopping:
             # A job that asked to hear of a shutdown has the whole of the shutdown's time to clean up.
             patient = attempt.stopping is Shutdown and attempt.plan.stops_at_shutdown and not overdue
+            if now > attempt.stopping_since + _HEAD_START and not patient:
+                self._end_programs(attempt)
             if now > attempt.stopping_since + _GRACE and not patient:
                 self.give_up(attempt)
         elif overdue:
             self._runner.interrupt(attempt, TimeLimitExceeded)
+
+    def _end_programs(self, attempt: Attempt) -> None:
+        with self._lock:
+            if attempt.offspring and (thread := attempt.offspring.end_doomed()):
+                self._ending.add(thread)
 
     def give_up(self, attempt: Attempt) -> None:
         """Give a job that ignores its interrupt its outcome now. It keeps its slot until it stops."""

@@ -4,6 +4,7 @@ It does not use asyncio's subprocesses, which cost a thread each on Python 3.11 
 """
 
 import asyncio
+import contextvars
 import errno
 import os
 import signal
@@ -78,8 +79,9 @@ def _start(argv: list[str], streams: Streams) -> subprocess.Popen[bytes]:
         child_ends.callback(os.close, stdout := streams.pipe(is_stdout=True))
         child_ends.callback(os.close, stderr := streams.pipe(is_stdout=False))
         try:
-            return subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
+            # Outside the job's context, or the worker would end a stopped command too, with less grace than `_end`.
+            return contextvars.Context().run(
+                subprocess.Popen, argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
             )
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno not in _LASTING_ERRORS:

@@ -9,6 +9,7 @@ File locks say who is there, because the kernel frees them however their holder 
 
 from __future__ import annotations
 
+import contextvars
 import fcntl
 import hashlib
 import os
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
+from paceq.context import PROGRAM_MARK
 from paceq.errors import StoreError, StoreUnavailable
 from paceq.store.binary import Release, find_server
 from paceq.store.directory import find_directory
@@ -154,10 +156,13 @@ class LocalStore:
         keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), "users.lock"]
         settings = [word for name, value in _SETTINGS.items() for word in (f"--{name}", value)]
         with open(self._data / "server.log", "w") as log:
-            subprocess.run(
+            # The server is everyone's. With no job's context or mark, it does not end when that job is stopped.
+            contextvars.Context().run(
+                subprocess.run,
                 [*keeper, server, *settings],
                 cwd=self._data,
-                env=os.environ | {"LC_ALL": "C"},  # The server refuses to start in a locale that is not installed.
+                # The server refuses to start in a locale that is not installed.
+                env=os.environ | {"LC_ALL": "C", PROGRAM_MARK: ""},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
