@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from dramatiq import Message
 
 from paceq.broker import Broker, Full, current_broker
+from paceq.context import running
 from paceq.errors import StoreUnavailable
 from paceq.forks import per_process
 from paceq.inspection.model import JobStatus
@@ -23,6 +24,7 @@ from paceq.inspection.single import status
 from paceq.results import Awaited
 from paceq.store import Store
 from paceq.store.inbox import SLOW_LOOK
+from paceq.waits import Wait
 
 T = TypeVar("T")
 
@@ -147,9 +149,10 @@ async def send(broker: Broker, make: Callable[[], tuple[Message[T], int | None]]
     full = await call(store, lambda: broker.offer(*make()))
     if not isinstance(full, Full):
         return full
-    # Only the first in line asks the store, so that one free place does not cost a call for each who waits.
+    # Only the first in line asks the store, so that one free place does not cost a call for each who waits. Each job
+    # has a line of its own, since one that stood behind others would not hear that it is deadlocked.
     loop = asyncio.get_running_loop()
-    line = _lines.setdefault((loop, store, full.topic), asyncio.Lock())
+    line = _lines.setdefault((loop, store, full.topic, running.get()), asyncio.Lock())
     began = loop.time()
     try:
         async with asyncio.timeout(full.timeout):
@@ -159,8 +162,9 @@ async def send(broker: Broker, make: Callable[[], tuple[Message[T], int | None]]
     try:
         # Not under that timeout: a send that was interrupted might be stored all the same.
         left = None if full.timeout is None else full.timeout - (loop.time() - began)
-        if sent := await wait(store, full.topic, full.look, left):
-            return sent
+        with Wait(store, "room", full.topic) as waiting:
+            if sent := await wait(store, full.topic, waiting.guard(full.look), left):
+                return sent
     finally:
         line.release()
     raise full.error
@@ -177,7 +181,9 @@ async def aresult(id: str | Message[Any], timeout: float | str | None = None, *,
     >>> point = await paceq.aresult(message.message_id, timeout=10)
     """
     awaited = Awaited(id, timeout, broker or current_broker())
-    return awaited.value(await wait(awaited.broker.store, awaited.id, awaited.look, awaited.timeout, patient=True))
+    store = awaited.broker.store
+    with Wait(store, "outcome", awaited.id) as waiting:
+        return awaited.value(await wait(store, awaited.id, waiting.guard(awaited.look), awaited.timeout, patient=True))
 
 
 async def astatus(id: str, broker: Broker | None = None) -> JobStatus:

@@ -25,6 +25,7 @@ from paceq.store import Store, pack
 from paceq.store.connect import Client
 from paceq.store.records import Entry, Route, Send
 from paceq.units import is_amount
+from paceq.waits import Wait
 
 # Jobs declared with no broker of their own, by name. They follow whichever broker is the global one.
 followers: dict[str, Actor[Any, Any]] = {}
@@ -138,7 +139,7 @@ class Broker(dramatiq.Broker):
         full = self.offer(message, delay)
         if not isinstance(full, Full):
             return full
-        if sent := self.store.inbox.wait(full.topic, full.look, full.timeout):
+        if sent := Wait(self.store, "room", full.topic).block(full.look, full.timeout):
             return sent
         raise full.error
 

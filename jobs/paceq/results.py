@@ -16,6 +16,7 @@ from paceq.signature import Signature
 from paceq.store import Patience, forever
 from paceq.store.records import Finished, Result
 from paceq.units import parse_timeout
+from paceq.waits import Wait
 
 if TYPE_CHECKING:
     from paceq.broker import Broker
@@ -92,7 +93,7 @@ def result(id: str | Message[Any], timeout: float | str | None = None, *, broker
         # A store that is down is an error at once, but a wait that has begun outlasts a restart.
         return awaited.look(address, (lambda: time.monotonic() < deadline) if awaited.seen else None)
 
-    return awaited.value(awaited.broker.store.inbox.wait(awaited.id, look, awaited.timeout))
+    return awaited.value(Wait(awaited.broker.store, "outcome", awaited.id).block(look, awaited.timeout))
 
 
 class ResultBackend(results.ResultBackend):
@@ -146,7 +147,7 @@ class ResultBackend(results.ResultBackend):
                     raise results.ResultTimeout(message)
             return None
 
-        result = store.inbox.wait(job_id, look, None if unbounded else seconds) if block else look(None)
+        result = Wait(store, "outcome", job_id).block(look, None if unbounded else seconds) if block else look(None)
         if result is None:
             raise (results.ResultTimeout if block else results.ResultMissing)(message)
         if result.error:

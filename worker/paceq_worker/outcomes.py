@@ -14,7 +14,7 @@ from dramatiq.asyncio import get_event_loop_thread
 
 from paceq.broker import Broker
 from paceq.context import running
-from paceq.errors import NotFound, PaceqError
+from paceq.errors import NotFound, PaceqError, WouldDeadlock
 from paceq.inspection.model import BatchStatus, JobProgress, JobStatus
 from paceq.store import PAGE, Store
 from paceq.store.inbox import Inbox
@@ -107,15 +107,25 @@ class Outcomes(Store):
         self.inbox.wake(entry.id)
         self._follow(result, attempt)
 
-    def _follow(self, result: Result, attempt: Attempt) -> None:
-        while self._later:
-            send, entry = self._later.popleft()
+    def _run_later(self) -> None:
+        while True:
+            try:
+                send, entry = self._later.popleft()
+            except IndexError:
+                return
             self._run_single(send, _decode(entry, type=Entry))
+
+    def _follow(self, result: Result, attempt: Attempt) -> None:
+        self._run_later()
         for send, entry in attempt.outbox or ():
             self.send(send, entry)
         self._session.check(result, attempt)
 
-    def job_result(self, job_id: str, *_: Any, **__: Any) -> tuple[Finished | None, bool]:
+    def job_result(self, job_id: str, address: str | None = None, *_: Any, **__: Any) -> tuple[Finished | None, bool]:
+        if address and job_id in self._jobs and self._jobs[job_id] is None:  # the caller would wait for it
+            if current_thread() is get_event_loop_thread():
+                raise WouldDeadlock("this wait blocks the event loop; in an async job, await `aresult`")
+            self._run_later()
         finished = self._jobs.get(job_id)
         return finished, finished is None and job_id in self._jobs
 

@@ -12,7 +12,9 @@ from paceq.broker import Broker
 from paceq.lease import Claim, Lease, Outgoing, describe
 from paceq.store import PAGE
 from paceq.store.records import Header, Report, Run, WorkerInfo
+from paceq_worker import offspring
 from paceq_worker.attempt import Attempt
+from paceq_worker.deadlocks import Deadlocks
 from paceq_worker.measures import Meter
 from paceq_worker.plan import Plan
 from paceq_worker.runner import Runner
@@ -47,6 +49,7 @@ class Slots:
         self.watchdog = Watchdog(self.runner, self.lease)
         self.meter = Meter(broker.store, self.lease.id, self.runner.active)
         self.scheduler = Scheduler(broker)
+        self.deadlocks = Deadlocks(broker.store, self.lease.id, self.runner.active, lambda: self.size * self.claiming)
 
         self.busy = 0  # slots, counting jobs that were given up on but still run
         self.ended = 0  # attempts, ever
@@ -78,9 +81,11 @@ class Slots:
         return self.busy == len(self._lingering) and not self._uncommitted
 
     def start(self) -> None:
+        offspring.track()
         self.lease.start()
         self.watchdog.start()
         self.meter.start()
+        self.deadlocks.start()
         self.broker.on_declared.append(self._on_declared)
         self.scheduler.follow(self.policies.values(), self.queues)
 
@@ -141,6 +146,7 @@ class Slots:
 
     def _close(self) -> None:
         self.watchdog.stop()
+        self.deadlocks.stop()
         self.lease.stop(0.5 if self.is_idle else 5)
         self.meter.stop()
         self.runner.close(1 if self.busy == 0 else 0.1)

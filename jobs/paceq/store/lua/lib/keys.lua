@@ -49,6 +49,8 @@ local function name_keys()
     held = family('held'), -- hash a lease: entries by "lane id".
     reply = family('reply'), -- a lease's last reply, in case it was lost on the way.
 
+    waits = prefix .. 'waits', -- hash: by lease, its jobs that wait for other jobs, while there are any. TTL.
+
     measures = family('measures'), -- hash a job or limit: a day's history, at a fixed size. TTL.
     measured = family('measured'), -- zset a pool: its series, by when each was last written. TTL.
     aborted = prefix .. 'aborted', -- hash: counts of jobs that the store failed, until a worker measures them. TTL.

@@ -1,0 +1,19 @@
+#!lua flags=allow-oom
+-- A worker tells which of its jobs wait for other jobs, and hears the same of every worker.
+--
+-- Takes: lease, with a `Waiting` of waiters.py as its blob; with no blob if none of its jobs waits any more.
+-- Gives: each worker's `Waiting`, attached.
+
+local own = next_blob()
+if not own then
+  call('HDEL', keys.waits, args.lease)
+  return {now = now}
+end
+call('HSET', keys.waits, args.lease, own)
+call('PEXPIRE', keys.waits, milliseconds(leases.TERM))
+
+local all = call('HGETALL', keys.waits)
+for i = 1, #all, 2 do
+  if call('HEXISTS', keys.leases, all[i]) == 1 then attach(all[i + 1]) else call('HDEL', keys.waits, all[i]) end
+end
+return {now = now}

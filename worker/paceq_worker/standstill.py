@@ -1,0 +1,110 @@
+"""Which of the fleet's waiting jobs are deadlocked, worked out from one look at the store.
+
+It first assumes that every waiter is stuck. It then frees each one that waits for something which stuck waiters alone
+do not hold up, until there is none left to free. Anything else in the way, such as a rate, a pause or a job that is
+really working, may pass, and so frees the waiter.
+"""
+
+from typing import NamedTuple
+
+from paceq.store import Store, views
+from paceq.store.views import Gate, Lane
+from paceq.store.waiters import Need, Waiter, Waiting
+
+_LANES_A_CALL = 32
+
+
+class Obstacle(NamedTuple):
+    """The ids of the stuck waiters that hold up a need, and how they do."""
+
+    ids: frozenset[str]
+    cause: str
+
+
+class Standstill:
+    def __init__(self, store: Store, fleet: list[Waiting]) -> None:
+        self._fleet = {worker.lease: worker for worker in fleet}
+        self.stuck: dict[str, Waiter] = {waiter.id: waiter for worker in fleet for waiter in worker.waiters}
+        needs = {need for waiter in self.stuck.values() for need in waiter.needs}
+        self._read(store, needs)
+        while True:
+            self.obstacles = {need: obstacle for need in needs if (obstacle := self._obstacle(need))}
+            still = {id: waiter for id, waiter in self.stuck.items() if waiter.needs <= self.obstacles.keys()}
+            if len(still) == len(self.stuck):
+                break
+            self.stuck = still
+        self._behind: dict[Need, frozenset[str]] = {}
+
+    def behind(self, need: Need) -> frozenset[str]:
+        """The waiters that hold up a stuck waiter's need, directly or through others."""
+        if need not in self._behind:
+            ids: set[str] = set()
+            seen, pending = {need}, [need]
+            while pending:
+                fresh = self.obstacles[pending.pop()].ids - ids
+                ids |= fresh
+                pending += (further := {each for id in fresh for each in self.stuck[id].needs} - seen)
+                seen |= further
+            self._behind[need] = frozenset(ids)
+        return self._behind[need]
+
+    def _read(self, store: Store, needs: set[Need]) -> None:
+        lanes = [need.name for need in needs if need.kind == "lane"]
+        actors = {need.name for need in needs if need.kind == "room"}
+        self._backlogs = [gate for gate in views.gates(store).values() if gate.actor in actors] if actors else []
+        samples = [views.sample(store, lanes=lanes[i : i + _LANES_A_CALL]) for i in range(0, len(lanes), _LANES_A_CALL)]
+        queues = list({gate.queue for gate in self._backlogs})
+        samples.append(views.sample(store, gates=[gate.id for gate in self._backlogs], owners=queues))
+        self._lanes = {lane.id: lane for sample in samples for lane in sample.lanes}
+        self._gates = {gate.id: gate for sample in samples for gate in sample.gates}
+        self._workers = [worker for worker in views.workers(store)[1] if worker.alive] if lanes or actors else []
+
+    def _obstacle(self, need: Need) -> Obstacle | None:
+        if need.kind == "job":
+            return Obstacle(frozenset([need.name]), "that job is waiting too") if need.name in self.stuck else None
+        if need.kind == "room":
+            return self._of_backlog(need.name)
+        lane = self._lanes.get(need.name)
+        return (self._of_limits(lane) or self._of_workers(self._gates[lane.gate])) if lane else None
+
+    def _of_limits(self, lane: Lane, shared_only: bool = False) -> Obstacle | None:
+        for bucket in lane.buckets:
+            if bucket.slots and not bucket.paused and not (shared_only and bucket.key is not None):
+                ids = frozenset(id for id, waiter in self.stuck.items() if (bucket.limit, bucket.key) in waiter.holds)
+                if len(ids) >= bucket.slots:
+                    return Obstacle(ids, f"every slot of limit {bucket.limit!r} is held by a job that is waiting")
+        return None
+
+    def _of_workers(self, gate: Gate) -> Obstacle | None:
+        ids: set[str] = set()
+        for worker in self._workers:
+            if gate.queue in worker.queues and gate.actor in worker.actors:
+                if (waiting := self._fleet.get(worker.id)) is None:
+                    return None
+                held = [waiter.id for waiter in waiting.waiters if waiter.id in self.stuck]
+                if len(held) < waiting.slots:
+                    return None
+                ids.update(held if waiting.slots else ())  # one that is leaving makes way for another
+        cause = f"every slot of the workers that run {gate.actor} is held by a job that is waiting"
+        return Obstacle(frozenset(ids), cause) if ids else None
+
+    def _of_backlog(self, actor: str) -> Obstacle | None:
+        """Room comes when any job of the backlog ends, so all of them must be held up."""
+        gates = [gate for gate in self._backlogs if gate.actor == actor]
+        ids = {id for id, waiter in self.stuck.items() if waiter.actor == actor}
+        if sum(gate.running for gate in gates) > len(ids):
+            return None
+        for gate in gates:
+            if gate.waiting + gate.delayed:
+                if not (obstacle := self._of_workers(gate) or self._of_lanes(gate)):
+                    return None
+                ids |= obstacle.ids
+        return Obstacle(frozenset(ids), "each job in it is waiting, or needs a slot of one that is") if ids else None
+
+    def _of_lanes(self, gate: Gate) -> Obstacle | None:
+        """A limit with no key holds up the whole gate. Keys do only if the sample shows all its jobs behind them."""
+        lanes = [lane for lane in self._lanes.values() if lane.gate == gate.id]
+        held = [(lane, obstacle) for lane in lanes if (obstacle := self._of_limits(lane))]
+        if held and sum(lane.waiting for lane, _ in held) >= gate.waiting + gate.delayed:
+            return Obstacle(frozenset(id for _, obstacle in held for id in obstacle.ids), held[0][1].cause)
+        return next((shared for lane, _ in held if (shared := self._of_limits(lane, shared_only=True))), None)
