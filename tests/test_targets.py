@@ -113,3 +113,7 @@ def test_a_script_that_waits_for_its_jobs_as_it_is_imported_is_told_so(broker, w
     write("unguarded.py", f"import paceq\nsize = paceq.job(len)\n{wait}")
     with pytest.raises(ImportFailed, match="if __name__"):
         load_targets(["unguarded.py"])
+
+
+def test_built_in_functions_can_be_jobs(broker):
+    assert load_targets(["builtins:repr", "builtins:str.upper"])[1] == {"builtins.repr", "builtins.str.upper"}

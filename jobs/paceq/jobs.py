@@ -37,7 +37,8 @@ class Job(dramatiq.Actor[P, R]):
         self.signature = Signature(fn)
         self._follows = False
         broker.actors.pop(settings["actor_name"], None)  # a notebook cell, or a module, that is run again
-        super().__init__(fn, broker=broker, **settings)
+        # Dramatiq needs a `__module__`, which the method of a built-in type, such as `str.upper`, lacks.
+        super().__init__(fn if hasattr(fn, "__module__") else functools.partial(fn), broker=broker, **settings)
         self.fn = fn  # Dramatiq wraps a coroutine function so that it blocks
         self.options = _DEFAULTS | self.options
         self._follows = follows

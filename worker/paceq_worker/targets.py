@@ -62,9 +62,9 @@ def load_targets(specs: Sequence[str]) -> tuple[Broker, set[str]]:
     if not actors:
         raise InvalidInput(f"{specs[0]} declares no job; use @paceq.job, or name a plain function: {specs[0]}:NAME")
 
-    files = {_name_of(module): module.__file__ for module in modules.values()}
+    files = {_name_of(module): _file_of(module) for module in modules.values()}
     for source, module in modules.items():
-        if (other := files[_name_of(module)]) != module.__file__:
+        if (other := files[_name_of(module)]) != _file_of(module):
             raise InvalidInput(f"{source} and {other} would share job names; start the worker in a folder above both")
     brokers = {_broker_of(actor) for actor in actors}
     if len(brokers) > 1:
@@ -192,6 +192,10 @@ def _search(folder: Path) -> None:
         sys.path.insert(next(installed, len(sys.path)), str(folder))
 
 
+def _file_of(module: ModuleType) -> str | None:
+    return getattr(module, "__file__", None)  # A built-in module has none.
+
+
 def _name_of(module: ModuleType) -> str:
     return module.__name__.removeprefix(ASIDE)
 
@@ -200,8 +204,8 @@ def _declare_aliases(broker: Broker, names: set[str], modules: set[ModuleType]) 
     """Serve `a.geo.lookup` as `geo.lookup` too, which is what a script beside a/geo.py calls it."""
     spellings = []
     for module in modules:
-        path = Path(module.__file__ or "")
-        for other in {module_name(path), _dotted(path)} - {_name_of(module)} if module.__file__ else ():
+        path = Path(_file_of(module) or "")
+        for other in {module_name(path), _dotted(path)} - {_name_of(module)} if _file_of(module) else ():
             if other and (other == _dotted(path) or not Path(f"{other.replace('.', os.sep)}.py").exists()):
                 spellings.append((other, _name_of(module)))
     uses = Counter(other for other, _ in spellings)
