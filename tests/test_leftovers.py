@@ -201,3 +201,35 @@ def test_a_program_starts_as_it_would_outside_a_job(broker):
             assert paceq.result(job.send(), timeout=20) == outside
     finally:
         os.unsetenv("SET_BY_A_LIBRARY")
+
+
+def test_the_local_store_outlives_a_stopped_job_that_started_it(broker, monkeypatch, tmp_path):
+    broker.store.open("serve")
+    monkeypatch.delenv("PACEQ_URL")
+    monkeypatch.setenv("PACEQ_DIR", str(tmp_path / "local"))
+    local, servers = paceq.Broker(), []
+
+    def work():
+        local.store.open("create")
+        servers.append(local.store.persist(lambda client: client.info()["process_id"], None))
+        shell(GRANDCHILD)()
+
+    try:
+        assert stop_and_follow(work, lambda: is_alive(servers[0]))
+    finally:
+        local.close()
+
+
+def test_a_daemon_ends_a_jobs_programs_and_keeps_its_process(broker, daemon):
+    Path("work.py").write_text(
+        "import os, subprocess\ndef run(script): subprocess.run(script, shell=True); return os.getpid()"
+    )
+    worker = daemon("work.py:run", "--concurrency", "1")
+    run = paceq.job(lambda script: None, actor_name="work.run")
+    before = paceq.result(run.send("true"), timeout=60)
+    message = run.send(GRANDCHILD)
+    pid = pid_in()
+    paceq.cancel(message.message_id)
+    assert paceq.result(run.send("true"), timeout=20) == before
+    assert not is_alive(pid)
+    assert worker.stop() == 0
