@@ -9,6 +9,7 @@ import os
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
@@ -19,10 +20,11 @@ import msgspec
 
 from paceq.context import INTERRUPTIBLE, running
 from paceq.errors import InvalidInput, PaceqError
-from paceq.lease import RENEWAL, Claim, Lease, Outgoing, describe
+from paceq.lease import RENEWAL, Claim, Lease, describe
 from paceq.limit import Limit, check_cost
-from paceq.store import Store, pack
-from paceq.store.records import Entry, Report, Result, Route, Send
+from paceq.outgoing import Outgoing
+from paceq.store import PAGE, Store, pack
+from paceq.store.records import Ended, Entry, Report, Result, Route, Send, Tickets
 
 held: ContextVar[dict[str, Acquisition]] = ContextVar("paceq.held", default={})  # noqa: B039 (never changed in place)
 
@@ -30,6 +32,7 @@ held: ContextVar[dict[str, Acquisition]] = ContextVar("paceq.held", default={}) 
 on_lease: list[Callable[[Store, str, bool], None]] = []
 
 _DONE = pack(Result("succeeded", 1))
+_EVENTS_PER_EXCHANGE = 250  # so that no exchange holds Redis for long
 _FIRST = -1e9  # a priority: a job that waits here already holds a slot
 
 
@@ -45,12 +48,19 @@ class _Ticket:
 
 
 class _Desk:
-    """A process's tickets for one store. Callers post ("ask" | "again" | "leave", ticket) to its lease."""
+    """A process's tickets for one store. All that happens to them goes to the store inside its lease's exchanges.
+
+    Callers post ("ask" | "again" | "leave", ticket) to the lease, and the desk adds ("dropped", ticket). Each exchange
+    takes a bounded number of these, so no crowd of callers can make the lease late.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store, self.queue = store, f"acquire:{secrets.token_hex(8)}"
+        self._events: deque[tuple[str, _Ticket]] = deque()
         self._waiting: dict[str, _Ticket] = {}
-        self._audited = 0.0
+        # The store does not announce that it has ended a ticket, so the desk asks about all of them now and then.
+        self._to_check: list[str] = []
+        self._check_after = 0.0
         info = describe(0, [self.queue], ["acquire"], [])
         info.private = True
         self.lease = Lease(store, info, self)
@@ -59,50 +69,60 @@ class _Desk:
             tell(store, self.lease.id, True)
 
     def outgoing(self, events: list[tuple[str, _Ticket]]) -> Outgoing:
-        outgoing = Outgoing()
-        for event, ticket in events:
-            claim, ticket.claim = ticket.claim, None
-            if claim and claim.term == self.lease.term:
-                report = Report(claim.grant.lane, [ticket.entry.id], "returned", permit=claim.permit(ticket.place))
-                report.unused = not ticket.used
-                if event == "leave":
-                    report.verdict, report.keep, report.blobs = "succeeded", 0, 1
-                    outgoing.blobs.append(_DONE)
-                if ticket.true_cost is not None:
-                    report.settled = {ticket.send.route.limits[0].name: ticket.true_cost}
-                outgoing.reports.append(report)
-            try:
-                if event == "leave":
-                    if self._waiting.pop(ticket.entry.id, None):
-                        self.store.control_jobs("delete", [ticket.entry.id])
-                else:
-                    self._waiting[ticket.entry.id] = ticket
-                    if event == "ask":
-                        self.store.send_ticket(ticket.send, pack(ticket.entry))
-                    if event == "ask" and ticket.entry.costs:
-                        self._audit(ticket)
-            except Exception as error:
-                self._refuse(ticket, error)
-        if self._waiting and time.monotonic() > self._audited + RENEWAL:
-            self._audited = time.monotonic()
-            for ticket in list(self._waiting.values())[:50]:  # those next in line
-                try:
-                    self._audit(ticket)
-                except Exception as error:
-                    self._refuse(ticket, error)
-        outgoing.free = len(self._waiting)
+        outgoing, tickets = Outgoing(on_ended=self._on_ended), Tickets()
+        asked: dict[str, _Ticket] = {}
+        self._events += events
+        for _ in range(min(len(self._events), _EVENTS_PER_EXCHANGE)):
+            event, ticket = self._events.popleft()
+            id = ticket.entry.id
+            if event in ("again", "leave"):
+                self._give_back(ticket, event == "leave", outgoing)
+            if event in ("ask", "again"):
+                self._waiting[id] = ticket
+            if event in ("ask", "dropped") and id in self._waiting:
+                asked[id] = ticket
+            if event == "leave" and id in self._waiting:
+                del self._waiting[id]
+                asked.pop(id, None)
+                tickets.withdrawn.append(id)
+        tickets.asked = [ticket.send for ticket in asked.values()]
+        tickets.watched = list(dict.fromkeys([*asked, *self._next_to_check()]))
+        outgoing.blobs += [pack(ticket.entry) for ticket in asked.values()]
+        outgoing.tickets, outgoing.free = tickets, len(self._waiting)
+        if self._events or self._to_check:
+            self.lease.post(None)
         return outgoing
 
-    def _audit(self, ticket: _Ticket) -> None:
-        """The store ends a ticket that can never start, and drops those of a lease that it gave up."""
-        finished, pending = self.store.job_result(ticket.entry.id)
-        if not pending:
-            self.store.control_jobs("delete", [ticket.entry.id])
-            if finished and finished.result.state == "failed" and finished.result.error:
+    def _give_back(self, ticket: _Ticket, for_good: bool, outgoing: Outgoing) -> None:
+        """Free the ticket's slot, if it has one. Unless that is `for_good`, it goes back to the front of the line."""
+        claim, ticket.claim = ticket.claim, None
+        if not claim or claim.term != self.lease.term:
+            return
+        report = Report(claim.grant.lane, [ticket.entry.id], "returned", permit=claim.permit(ticket.place))
+        report.unused = not ticket.used
+        if for_good:
+            report.verdict, report.keep, report.blobs = "succeeded", 0, 1
+            outgoing.blobs.append(_DONE)
+        if ticket.true_cost is not None:
+            report.settled = {ticket.send.route.limits[0].name: ticket.true_cost}
+        outgoing.reports.append(report)
+
+    def _next_to_check(self) -> list[str]:
+        if not self._to_check and time.monotonic() > self._check_after:
+            self._to_check, self._check_after = list(self._waiting), time.monotonic() + RENEWAL
+        ids, self._to_check = self._to_check[:PAGE], self._to_check[PAGE:]
+        return [id for id in ids if id in self._waiting]
+
+    def _on_ended(self, ended: list[Ended]) -> None:
+        for each in ended:
+            if not (ticket := self._waiting.get(each.id)):  # The desk was closed meanwhile.
+                continue
+            if each.error:
                 # To a caller, a service that was given up on is one more limit that did not admit it.
-                error = finished.result.error
-                raise (TimeoutError if error.type == "Throttled" else InvalidInput)(error.message)
-            self.store.send_ticket(ticket.send, pack(ticket.entry))
+                kind = TimeoutError if each.error.type == "Throttled" else InvalidInput
+                self._refuse(ticket, kind(each.error.message))
+            else:
+                self.lease.post(("dropped", ticket))
 
     def _refuse(self, ticket: _Ticket, error: Exception) -> None:
         if self._waiting.pop(ticket.entry.id, None):
@@ -112,14 +132,14 @@ class _Desk:
         for claim in claims:
             for place, entry in enumerate(claim.entries):
                 ticket = self._waiting.pop(entry.id, None)
-                if ticket is None:  # its caller left while the store was away
+                if ticket is None:  # It is left over from a lease that the store gave up.
                     ticket = _Ticket(Send(claim.route), entry)
                     self.lease.post(("leave", ticket))
                 ticket.claim, ticket.place = claim, place
                 ticket.granted.set_result(None)
 
     def lose(self) -> None:
-        self._audited = 0
+        self._to_check, self._check_after = [], 0
 
     def close(self) -> None:
         self.lease.stop()

@@ -12,30 +12,22 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
 
-from paceq.errors import StoreError
+from paceq.errors import EncodeError, StoreError
 from paceq.forks import stop_in_fork
+from paceq.outgoing import Outgoing
 from paceq.store import PAGE, Store
-from paceq.store.records import Entry, Grant, Header, LimitSpec, Permit, Report, Route, WorkerInfo
+from paceq.store.records import Entry, Grant, Header, LimitSpec, Permit, Route, WorkerInfo
 
 log = logging.getLogger("paceq.worker")
 
 RENEWAL = 2.0  # of a lease that lasts 10 s
+_WARN_EVERY = 60.0  # seconds, while the store is full
 _FRESH = 5.0  # a job starts within this long of its claim, while its lease is surely live, or goes back
-
-
-@dataclass(slots=True)
-class Outgoing:
-    """What a holder has for the next exchange."""
-
-    free: int = 0
-    reports: list[Report] = field(default_factory=list)
-    blobs: list[bytes] = field(default_factory=list)
-    progress: dict[str, tuple[float, float | None]] | None = None
 
 
 @dataclass(slots=True)
@@ -95,6 +87,8 @@ class Lease:
         self._give_up_at = float("inf")
         self._round_trips: deque[float] = deque([0], maxlen=15)
         self._headers: dict[str, Header] = {}
+        self._cancels: list[str] = []  # heard of, but not yet passed on to the holder
+        self._warn_after = 0.0
         self._listening = ExitStack()
         self._thread = threading.Thread(target=self._keep, name="paceq-lease", daemon=True)
 
@@ -161,7 +155,7 @@ class Lease:
                 outgoing = self._holder.outgoing([event for event in posted if event is not None])
                 if last:
                     outgoing.free = 0
-                wait = self._exchange(outgoing)
+                wait = self._commit(outgoing)
             except StoreError as error:
                 log.error("%s; any job that this process still held will run again", error)
                 return
@@ -183,8 +177,20 @@ class Lease:
     def _patience(self) -> bool:
         return time.monotonic() < self._give_up_at
 
-    def _exchange(self, outgoing: Outgoing, patient: bool = True) -> float:
-        """Returns how long until the next is due."""
+    def _commit(self, outgoing: Outgoing) -> float:
+        """Make one exchange, or several if the server caps a request. Returns how long until the next is due."""
+        parts, wait = [outgoing], 0.0
+        while parts:
+            part = parts.pop(0)
+            try:
+                wait = self._exchange(part, more=bool(parts))
+            except EncodeError as error:
+                self._number -= 1  # The server never ran it.
+                parts[:0] = part.smaller(error)
+        return wait
+
+    def _exchange(self, outgoing: Outgoing, patient: bool = True, more: bool = False) -> float:
+        """Returns how long until the next is due. With `more` parts to come, the holder hears nothing yet."""
         self._number += 1
         info = self._info
         arguments = {
@@ -195,6 +201,7 @@ class Lease:
             "update": info if self._told and self._told is not info else None,
             "reports": outgoing.reports,
             "progress": outgoing.progress,
+            "tickets": outgoing.tickets,
             "free": min(outgoing.free, PAGE),
             "allowance": 1.5 * max(_median(self._round_trips), _median(self.lags)) + 0.005,
             "known_batches": list(self._headers),
@@ -217,6 +224,18 @@ class Lease:
             self._lose()
             return 0
         self._told = info
+        self._cancels += reply.cancels
+        if more:
+            return 0
+        if reply.held_back and received > self._warn_after:
+            self._warn_after = received + _WARN_EVERY
+            log.warning(
+                "the store at %s is out of memory, so jobs wait for room; "
+                "collect or delete finished batches, or raise maxmemory",
+                self._store.location,
+            )
+        if outgoing.on_ended:
+            outgoing.on_ended(reply.ended)
         for batch in reversed(reply.headers):
             self._headers[batch] = msgspec.msgpack.decode(attached.pop(), type=Header)  # type: ignore[arg-type]
         claims, taken = [], 0
@@ -227,7 +246,8 @@ class Lease:
             taken += grant.count
         while len(self._headers) > 16:
             del self._headers[next(iter(self._headers))]
-        self._holder.incoming(claims, reply.cancels)
+        cancels, self._cancels = self._cancels, []
+        self._holder.incoming(claims, cancels)
         if taken == PAGE:
             return 0
         return max(0, min(reply.look_again - (time.monotonic() - sent), RENEWAL))

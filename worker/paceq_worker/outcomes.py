@@ -129,6 +129,9 @@ class Outcomes(Store):
         finished = self._jobs.get(job_id)
         return finished, finished is None and job_id in self._jobs
 
+    def check_size(self, size: int) -> None:
+        pass
+
     def queue_size(self, name: str) -> int:
         return 0
 

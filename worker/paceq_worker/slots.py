@@ -9,7 +9,8 @@ from typing import Any
 from dramatiq.middleware import Shutdown
 
 from paceq.broker import Broker
-from paceq.lease import Claim, Lease, Outgoing, describe
+from paceq.lease import Claim, Lease, describe
+from paceq.outgoing import Outgoing
 from paceq.store import PAGE
 from paceq.store.records import Header, Report, Run, WorkerInfo
 from paceq_worker import offspring
@@ -24,7 +25,7 @@ from paceq_worker.watchdog import Watchdog
 
 log = logging.getLogger("paceq.worker")
 
-_EXCHANGE_BYTES = 8 << 20  # a call too large for Redis, or for the socket's timeout, would be repeated for ever
+_EXCHANGE_BYTES = 8 << 20  # a call too large for the socket's timeout would be repeated for ever
 
 
 class Slots:

@@ -14,6 +14,7 @@ from paceq import messages, refusals, values
 from paceq.errors import EncodeError, Fail, Throttled
 from paceq.outcome import CANCELLED, Error
 from paceq.store import pack
+from paceq.store.link import ALWAYS_FITS
 from paceq.store.records import Report, Result, State, Verdict
 from paceq.units import is_amount
 from paceq_worker.attempt import Attempt
@@ -46,6 +47,8 @@ def succeed(attempt: Attempt, value: Any) -> None:
         data = None
         if plan.stores:
             data = values.encode(value) if plan.signature else messages.encode_result(value, plan.header is not None)
+            if data and len(data) > ALWAYS_FITS:  # Asked now, so that the hooks see a failure and not a success.
+                plan.broker.store.check_size(len(data))
     except EncodeError as error:
         return fail(attempt, error)
     if not plan.hooks.idle_on_success:

@@ -31,7 +31,7 @@ pack = msgspec.msgpack.Encoder().encode
 
 HURRY = 2.0  # how long a caller that has someone waiting goes on trying
 LONGEST_MOVE = 30.0  # how long every caller waits for a Cluster that is moving the namespace
-_ALWAYS_FITS = 500_000  # bytes of a request; no server's cap can be set below twice this
+ALWAYS_FITS = 500_000  # bytes of a request; no server's cap can be set below twice this
 Patience = Callable[[], bool]
 # What follows a command on the same connection. It is given the pool and the connection.
 Sequel = Callable[[Any, Any], None]
@@ -223,7 +223,7 @@ class Link:
         except (exceptions.ConnectionError, exceptions.ResponseError) as error:
             size = sum(map(len, words[2:]))
             unexplained = isinstance(error, exceptions.ConnectionError) or type(error) is exceptions.ResponseError
-            if size > _ALWAYS_FITS and unexplained and self._is_past_cap(client, words):
+            if size > ALWAYS_FITS and unexplained and self._is_past_cap(client, words):
                 raise EncodeError(
                     f"{size / 1e6:.1f} MB is more than the store at {self.location} takes in one request; keep large "
                     "data elsewhere and pass its address, or raise the server's proto-max-bulk-len and "

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from paceq.context import running
-from paceq.errors import StoreFull
+from paceq.errors import StoreError, StoreFull
 from paceq.store.inbox import Inbox
-from paceq.store.link import Link, Patience
+from paceq.store.link import ALWAYS_FITS, Link, Patience
 from paceq.store.records import (
     Action,
     Cause,
@@ -49,6 +50,7 @@ class _Facts(msgspec.Struct):
 
 class Store(Link):
     _inbox: Inbox | None = None
+    _largest_taken = ALWAYS_FITS
 
     @property
     def inbox(self) -> Inbox:
@@ -82,9 +84,12 @@ class Store(Link):
         arguments |= {"full": True, "sender": {"id": job.id} if job.index is None else {"batch": job.batch}}
         return self.call("send_when_full", arguments, _Facts, blobs=[entry], replicate=True, promise=_its_id)[0].id
 
-    def send_ticket(self, send: Send, entry: bytes) -> None:
-        """Queue a caller of `acquire`. This waits for no replica, as a ticket that is lost is sent again."""
-        self.call("send", {"send": send}, _Facts, blobs=[entry])
+    def check_size(self, size: int) -> None:
+        """Raise `EncodeError` if the server is found to take no value of so many bytes."""
+        if size > self._largest_taken:
+            with suppress(StoreError):  # Then the exchange that carries the value finds out.
+                self.call("probe", {}, _Reply, blobs=[bytes(size)])
+                self._largest_taken = size
 
     def job_result(
         self, job_id: str, address: str | None = None, patience: Patience | None = None

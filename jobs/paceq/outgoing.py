@@ -1,0 +1,58 @@
+"""What a lease's holder has for the next exchange, and how that is divided if the server finds it too large."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from paceq.errors import EncodeError
+from paceq.outcome import Error
+from paceq.store import pack
+from paceq.store.records import Ended, Report, Result, Tickets
+
+log = logging.getLogger("paceq.worker")
+
+
+@dataclass(slots=True)
+class Outgoing:
+    """`blobs` are those of each report in turn, followed by the entries of new tickets."""
+
+    free: int = 0
+    reports: list[Report] = field(default_factory=list)
+    blobs: list[bytes] = field(default_factory=list)
+    progress: dict[str, tuple[float, float | None]] | None = None
+    tickets: Tickets | None = None
+    on_ended: Callable[[list[Ended]], None] | None = None  # is told which of the watched tickets have ended
+
+    def smaller(self, error: EncodeError) -> list[Outgoing]:
+        """What to send in place of this, in order: two halves or, for a single job, its failure with `error`."""
+        reports = self.reports
+        if len(reports) == 1 and len(reports[0].ids) > 1:
+            reports = _halves(reports[0])
+        if half := len(reports) // 2:
+            cut = sum(map(_blob_count, reports[:half]))
+            first = Outgoing(reports=reports[:half], blobs=self.blobs[:cut])
+            return [first, replace(self, reports=reports[half:], blobs=self.blobs[cut:])]
+        if not (reports and reports[0].blobs):
+            raise error
+        log.error("Job %s failed, as its outcome cannot be stored: %s", reports[0].ids[0], error)
+        attempts = msgspec.msgpack.decode(self.blobs[0])[1]  # A `Result` and an `Entry` both have them second.
+        result = pack(Result("failed", attempts, Error(type(error).__name__, str(error))))
+        failed = msgspec.structs.replace(reports[0], verdict="failed", blobs=1, sends=None, keep=None)
+        return [replace(self, reports=[failed], blobs=[result, *self.blobs[_blob_count(reports[0]) :]])]
+
+
+def _blob_count(report: Report) -> int:
+    return report.blobs + len(report.sends or ())
+
+
+def _halves(report: Report) -> list[Report]:
+    """Only plain successes share a report, and each has one blob."""
+    first, second = report.ids[: len(report.ids) // 2], report.ids[len(report.ids) // 2 :]
+    return [
+        msgspec.structs.replace(report, ids=first, blobs=len(first)),
+        msgspec.structs.replace(report, ids=second, blobs=len(second), runs=None),
+    ]
