@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import os
 import secrets
 import threading
 import time
@@ -20,6 +19,7 @@ import msgspec
 
 from paceq.context import INTERRUPTIBLE, running
 from paceq.errors import InvalidInput, PaceqError
+from paceq.forks import per_process
 from paceq.lease import RENEWAL, Claim, Lease, describe
 from paceq.limit import Limit, check_cost
 from paceq.outgoing import Outgoing
@@ -150,31 +150,23 @@ class _Desk:
             self._refuse(ticket, PaceqError("the broker was closed while this caller waited for a limit"))
 
 
-_desks: dict[Store, _Desk] = {}
-_lock = threading.Lock()
+_desks = per_process(dict[Store, _Desk])
+_lock = per_process(lambda: threading.Lock())
 
 
 def _desk_of(store: Store) -> _Desk:
-    with _lock:
-        if store not in _desks:
-            _desks[store] = _Desk(store)
-        return _desks[store]
+    with _lock():
+        desks = _desks()
+        if store not in desks:
+            desks[store] = _Desk(store)
+        return desks[store]
 
 
 @atexit.register
 def close_desks(store: Store | None = None) -> None:
-    for each in [store] if store else list(_desks):
-        if desk := _desks.pop(each, None):
+    for each in [store] if store else list(_desks()):
+        if desk := _desks().pop(each, None):
             desk.close()
-
-
-def _forget_parent() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _desks.clear()
-
-
-os.register_at_fork(after_in_child=_forget_parent)
 
 
 class Acquisition:
@@ -204,7 +196,7 @@ class Acquisition:
         return self
 
     async def __aenter__(self) -> Self:
-        self._prepare(_desks.get(self._store) or await asyncio.to_thread(_desk_of, self._store))
+        self._prepare(_desks().get(self._store) or await asyncio.to_thread(_desk_of, self._store))
         try:
             self._desk.lease.post(("ask", self._ticket))
             while not self._ticket.used:
