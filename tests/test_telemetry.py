@@ -5,6 +5,7 @@ import json
 import subprocess
 import threading
 import time
+from urllib.error import HTTPError
 
 import dramatiq
 import pytest
@@ -197,3 +198,40 @@ def test_a_throttled_attempt_is_no_error_and_an_overdue_one_is(broker):
         None,
         "TimeLimitExceeded",
     ]
+
+
+def test_a_refusal_by_status_is_no_error_and_a_failed_setup_is_one_without_its_password(broker):
+    traces, replies = Traces(broker), [HTTPError("", 429, "", {"Retry-After": "0"}, None)]
+
+    def connect():
+        raise ConnectionError("postgres://app:" + "2retnuh"[::-1] + "@db")
+
+    @paceq.job
+    def refused():
+        if replies:
+            raise replies.pop()
+
+    with paceq.Worker(concurrency=1):
+        paceq.result(refused.send(), 60)
+        with pytest.raises(paceq.JobFailed):
+            paceq.result(paceq.job(print, setup=connect, max_retries=0).send(), 60)
+    spans = traces.named("process default")
+    assert [span.attributes.get("error.type") for span in spans] == [None, None, "ConnectionError"]
+    assert [event.name for event in spans[0].events] == ["put back"]
+    assert "app:***@db" in spans[2].to_json() and "hunter2" not in spans[2].to_json()
+
+
+def test_runs_of_a_plain_function_are_traced_and_leave_no_thread_of_middleware(broker, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Traces(broker)
+    boots, before = [], set(threading.enumerate())
+
+    class Booting(dramatiq.Middleware):
+        def after_process_boot(self, broker):
+            boots.append(broker)
+
+    broker.add_middleware(Booting())
+    for _ in range(2):
+        assert paceq.run(lambda item: trace.get_current_span().is_recording(), [1]) == [True]
+    assert len(boots) == 1
+    assert all(thread.name.startswith("paceq") for thread in set(threading.enumerate()) - before)

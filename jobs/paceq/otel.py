@@ -1,13 +1,14 @@
 """OpenTelemetry: a trace that continues from the producer into the job."""
 
+import traceback
 from contextvars import ContextVar
 from typing import Any
 
 from dramatiq import Broker, Message, Middleware, RateLimitExceeded
 from dramatiq.common import q_name
 
-from paceq.context import running
-from paceq.errors import Throttled
+from paceq.context import PutBack, running
+from paceq.logs import hide_passwords
 
 try:
     from opentelemetry import context, propagate, trace
@@ -92,12 +93,13 @@ class Tracing(Middleware):
         if not hasattr(message, "trace_inside"):  # it failed before any hook ran
             return
         span = trace.get_current_span(message.trace_inside)
-        if isinstance(exception, Throttled | RateLimitExceeded):
+        if isinstance(exception, PutBack | RateLimitExceeded):
             span.add_event("put back", {"reason": str(exception)})
         elif exception is not None:
-            span.record_exception(exception)
+            text, stack = map(hide_passwords, (str(exception), "".join(traceback.format_exception(exception))))
+            span.record_exception(exception, {"exception.message": text, "exception.stacktrace": stack})
             span.set_attribute("error.type", type(exception).__qualname__)
-            span.set_status(trace.StatusCode.ERROR, str(exception))
+            span.set_status(trace.StatusCode.ERROR, text)
         span.end()
         # Not `detach`, which fails when another thread ends the attempt of a job that ignored its timeout.
         context.attach(message.trace_outside)

@@ -11,6 +11,7 @@ from dramatiq import RateLimitExceeded, Retry
 from dramatiq.middleware import Interrupt, Shutdown, SkipMessage
 
 from paceq import messages, refusals, values
+from paceq.context import PutBack
 from paceq.errors import EncodeError, Fail, Throttled
 from paceq.outcome import CANCELLED, Error
 from paceq.store import pack
@@ -31,7 +32,7 @@ class Cancelled(Interrupt):
 
 
 class NotStarted(RateLimitExceeded):
-    """What middleware sees when a job goes back just before its function, having missed its permit."""
+    """The job goes back just before its function, having missed its permit."""
 
     def __init__(self) -> None:
         self.message = "it missed its permit"
@@ -92,10 +93,12 @@ def fail(attempt: Attempt, error: BaseException) -> None:
         raise error  # hooks read the traceback from `sys.exc_info()`
     except BaseException:
         error.__traceback__ = trace
-        chosen = (
-            hooks.after_no_attempt if no_attempt else hooks.after_last_error if attempt.failed else hooks.after_error
-        )
-        hooks.emit(chosen, attempt, exception=error)
+        if no_attempt:
+            put_back = PutBack(type(error).__name__)
+            put_back.__cause__ = error
+            hooks.emit(hooks.after_no_attempt, attempt, exception=put_back)
+        else:
+            hooks.emit(hooks.after_last_error if attempt.failed else hooks.after_error, attempt, exception=error)
 
     if not no_attempt:
         return _settle(attempt, error)
