@@ -113,9 +113,10 @@ def _limit_notes(limit: LimitStatus, said: list[Reason]) -> Iterator[str]:
     if not limit.declared:
         yield "no running worker or unfinished job declares it"
     elif len(limit.declared) > 1:
-        yield f"declared in several ways, and the strictest holds: {'; '.join(sorted(map(str, limit.declared)))}"
+        yield "declared in several ways, and the strictest holds"
     elif limit.source == "override":
         yield f"the code says {limit.declared[0]}; `paceq limit reset {quote(limit.name)}` goes back to that"
+    yield from map(str, limit.holders)
     if limit.bounds.burst and not limit.bounds.rate:
         yield "its burst does nothing without a rate"
     if limit.learned_rate:

@@ -43,16 +43,23 @@ def check_name(name: Any, what: str) -> str:
 
 
 def key_text(key: Any) -> str:
-    """Return a key as it is stored. Text stays as it is; 7 and "7" are one key."""
+    """Return a key as it is stored. Text stays as it is. Equal values are one key, and so are 7 and "7"."""
+    if isinstance(key, float) and key.is_integer():
+        key = int(key)
     if type(key) is int and key.bit_length() <= 64:
         return str(key)
     if not isinstance(key, str):
         key = values.plain(key)
-        key = key if isinstance(key, str) else values.encode(key).decode()
+        key = key if isinstance(key, str) else values.sorted_json(key).decode()
     text = values.encodable(key)
     if len(text) > _LONGEST_KEY:
         return f"{text[:100]}...{hashlib.sha256(text.encode()).hexdigest()}"
     return text
+
+
+def named_limits(names: list[str], actor: str) -> list[str]:
+    """Leave out of a job's limits its own name, where that was only added after the others for operators to use."""
+    return names[:-1] if len(names) > 1 and names[-1] == actor else names
 
 
 def check_cost(cost: Any, limit: str) -> float:
@@ -67,7 +74,7 @@ class Limit:
     `rate` bounds the starts in any window of its period, evenly spaced unless `burst` lets some go together.
     `concurrency` bounds how many run at once; "auto" finds the level past which the callee only gets slower.
     `key` gives each tenant or host a budget of its own, and `cost` makes a job count as more than one start.
-    Both get the job's arguments.
+    Both take those of the job's arguments that they name, or else its first ones.
 
     >>> tokens = paceq.Limit("llm-tokens", rate="200000/min", cost=lambda doc: len(doc["text"]) // 4)
     >>> tenant = paceq.Limit("tenant", concurrency=2, key=lambda doc: doc["tenant"])
@@ -131,6 +138,11 @@ class Limit:
 
         if self.spec.keyed and key is None:
             raise InvalidInput(f"limit {self.name!r} has a budget for each key; say which, with acquire(key=...)")
+        if key is not None and not self.spec.keyed:
+            raise InvalidInput(
+                f"limit {self.name!r} has no keys, so key={values.brief(key)} would not spend its budget; "
+                "leave that out, or declare the limit with key="
+            )
         return Acquisition(self, parse_timeout(timeout), self._key(key), check_cost(cost, self.name))
 
     def set(

@@ -3,14 +3,14 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
 from dramatiq import Actor
 
 from paceq import values
-from paceq.annotations import signature_of
+from paceq.binding import Arguments as Arguments
+from paceq.binding import Bound, bind, parameters_of
 from paceq.cron import Cron
 from paceq.errors import InvalidInput
 from paceq.limit import Limit, check_cost, key_text
@@ -24,7 +24,6 @@ OPTIONS |= {"cron", "timezone", "store_results", "result_ttl"}
 
 DAY = 86400.0
 KEEP_FAILED = 14 * DAY  # a job that did not succeed must still be there when someone is back from a holiday
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def parse_when_full(choice: Any) -> Literal["raise", "wait"] | float:
@@ -52,7 +51,7 @@ class Policy:
         self.specs = self._distinct([limit.spec for limit in self.limits])
         self._keyed, self._weighted = (
             [
-                (i, limit, f"the {part} of limit {limit.name!r}")
+                (i, limit.name, self._bound(getattr(limit, part), f"the {part} of limit {limit.name!r}"))
                 for i, limit in enumerate(self.limits)
                 if getattr(limit, part)
             ]
@@ -67,6 +66,7 @@ class Policy:
         self.unique = options.get("unique") or None
         if not (self.unique is None or self.unique is True or callable(self.unique)):
             raise InvalidInput(f"unique={self.unique!r} must be True, or a function of the job's arguments")
+        self._identify = self._bound(self.unique, "unique") if callable(self.unique) else self._by_name
         self.cron = Cron(options["cron"], options.get("timezone", "UTC")) if options.get("cron") else None
         try:
             if self.cron:
@@ -87,15 +87,18 @@ class Policy:
         return specs
 
     def route(self, queue: str) -> Route:
-        """The route of a single job. One with no limit gets an empty one, for refusals and operators to act on."""
+        """The route of a single job."""
         if queue not in self._routes:
-            self._routes[queue] = self._route(queue, self.specs or [LimitSpec(name=self.actor.actor_name)])
+            self._routes[queue] = self._route(queue, self.specs)
         return self._routes[queue]
 
     def batch_route(self, queue: str, name: str, own: Sequence[LimitSpec]) -> Route:
         return self._route(queue, self._distinct([*self.specs, *own]) or [LimitSpec(name=f"batch:{name}")])
 
     def _route(self, queue: str, specs: list[LimitSpec]) -> Route:
+        # Every call counts under the job's name, with numbers or without, so that an operator can pause or slow it.
+        if all(spec.name != self.actor.actor_name for spec in specs):
+            specs = [*specs, LimitSpec(name=self.actor.actor_name)]
         return Route(queue, self.actor.actor_name, self.actor.priority, self.keep or KEEP_FAILED, specs)
 
     def weigh(self, arguments: Arguments, notes: Sequence[Note] = ()) -> tuple[list[str] | None, list[float]]:
@@ -104,15 +107,15 @@ class Policy:
             return None, []
         arguments = self.signature.restore(*arguments, notes) if self.signature else arguments
         keys, costs = [""] * len(self.limits), [1.0] * len(self.limits)
-        for place, limit, what in self._keyed:
-            keys[place] = key_text(self._apply(limit.key, what, arguments))
-        for place, limit, what in self._weighted:
-            costs[place] = check_cost(self._apply(limit.cost, what, arguments), limit.name)
+        for place, _, key in self._keyed:
+            keys[place] = key_text(key(arguments))
+        for place, name, cost in self._weighted:
+            costs[place] = check_cost(cost(arguments), name)
         return keys if self._keyed else None, costs if self._weighted else []
 
     def unique_key(self, arguments: Arguments, notes: Sequence[Note] = ()) -> str:
         arguments = self.signature.restore(*arguments, notes) if self.signature else arguments
-        key = self._by_name(arguments) if self.unique is True else self._apply(self.unique, "unique", arguments)
+        key = self._identify(arguments)
         text = values.sorted_json(key)
         if notes and self.unique is True:
             # Arguments can differ though their JSON is the same. How each was passed does not count.
@@ -121,28 +124,19 @@ class Policy:
 
     @cached_property
     def _parameters(self) -> inspect.Signature:
-        return signature_of(self.actor.fn)
+        return parameters_of(self.actor.fn)
 
     def _by_name(self, arguments: Arguments) -> dict[str, Any]:
-        bound = self._parameters.bind(*arguments[0], **arguments[1])
-        bound.apply_defaults()
-        return bound.arguments
+        return bind(self._parameters, arguments).arguments
 
-    def _apply(self, function: Any, what: str, arguments: Arguments) -> Any:
-        try:
+    def _bound(self, function: Callable[..., Any], what: str) -> Callable[[Arguments], Any]:
+        """Prepare a user's function of the job's arguments. Whatever it raises is an error of that call."""
+        bound = Bound(function, self._parameters)
+
+        def apply(arguments: Arguments) -> Any:
             try:
-                return function(*arguments[0], **arguments[1])
-            except TypeError as error:
-                if error.__traceback__ and error.__traceback__.tb_next:
-                    raise
-                return function(*self._asked_for(function, arguments))
-        except Exception as error:
-            raise InvalidInput(f"{what} raised {type(error).__name__}: {values.reason(error)}") from error
+                return bound(arguments)
+            except Exception as error:
+                raise InvalidInput(f"{what} raised {type(error).__name__}: {values.reason(error)}") from error
 
-    def _asked_for(self, function: Callable[..., Any], arguments: Arguments) -> list[Any]:
-        """A function may take fewer arguments than the job: it gets those it names, else the first ones."""
-        given = self._by_name(arguments)
-        with suppress(ValueError):  # no signature, as for `len` or an itemgetter
-            names = signature_of(function).parameters
-            return [given[name] for name in names] if given.keys() >= names.keys() else [*given.values()][: len(names)]
-        return [*given.values()][:1]
+        return apply

@@ -15,6 +15,7 @@ from dramatiq.asyncio import get_event_loop_thread
 from paceq.errors import StoreError
 from paceq.inspection import history
 from paceq.lease import Claim
+from paceq.limit import named_limits
 from paceq.store import Store, views
 from paceq.store.records import Route
 from paceq.store.views import Aborted, Cell, Series, Vitals
@@ -41,7 +42,7 @@ def resident_memory() -> int:
 def _share_of(aborted: Aborted) -> _Share:
     timeouts = aborted.count if aborted.error == "TimeLimitExceeded" else 0
     cell = Cell(failed=aborted.count, errors=aborted.count, timeouts=timeouts)
-    return cell, aborted.actor, dict.fromkeys(aborted.limits, 0)
+    return cell, aborted.actor, dict.fromkeys(named_limits(aborted.limits, aborted.actor), 0)
 
 
 def _series(shares: list[_Share]) -> list[Series]:
@@ -163,7 +164,8 @@ class Meter:
         outcomes = Counter[str]()
         for (_, batch), tally in tallies.items():
             tally.fold()
-            extra_costs = {spec.name: tally.extra_costs[spec.name] for spec in tally.route.limits}
+            names = named_limits([spec.name for spec in tally.route.limits], tally.route.actor)
+            extra_costs = {name: tally.extra_costs[name] for name in names}
             shares.append((tally.cell, tally.route.actor, extra_costs))
             if batch:
                 outcomes[batch] += tally.cell.succeeded + tally.cell.failed

@@ -170,11 +170,25 @@ class Bounds(Struct):
         return ", ".join(part for part in parts if part) or "no bound"
 
 
+class Holder(Struct):
+    """Who declares a limit with these `bounds`, and whether they count. `who` is one example, in words."""
+
+    bounds: Bounds
+    who: str
+    counts: bool
+
+    def __str__(self) -> str:
+        if self.counts:
+            return f"{self.bounds} is held by {self.who}"
+        return f"{self.bounds} does not count: only {self.who} carry it"
+
+
 class LimitStatus(Backlog):
     name: str
     bounds: Bounds  # in force; each key's, if `keyed`
     source: Literal["code", "override"]
-    declared: list[Bounds]  # by live workers and unfinished jobs; the strictest holds. Empty: perhaps a typo
+    declared: list[Bounds]  # the declarations that count, of which the strictest holds. Empty: perhaps a typo
+    holders: list[Holder]  # of every declaration, if there are several
     override: Bounds | None
     keyed: bool
     used: float | None  # of `bounds.count`, in the window that ends now; None without a rate, or with keys

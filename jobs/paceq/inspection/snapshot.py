@@ -10,6 +10,7 @@ from paceq.inspection.model import (
     ActorStatus,
     BatchStatus,
     Bounds,
+    Holder,
     LimitStatus,
     Measures,
     QueueStatus,
@@ -17,12 +18,20 @@ from paceq.inspection.model import (
     WorkerStatus,
 )
 from paceq.inspection.reasons import Fleet, learned_rate, of_batch, ranked
+from paceq.limit import named_limits
 from paceq.store import Store, views
 from paceq.store.records import Numbers
 from paceq.store.views import BatchView, Gate, Lane, LimitView, Sample
 from paceq.units import format_rate
 
 _BLOCKED_KEYS = 10
+_HOLDERS = {
+    "worker": "worker {}",
+    "acquire": "acquire() in process {}",
+    "batch": "batch {}",
+    "queued": "queued jobs of {}",
+    None: "the items of a dead run",
+}
 
 
 def _oldest(lanes: Iterable[Lane], now: float) -> float | None:
@@ -156,11 +165,15 @@ class Snapshot:
         ]
 
     def limits(self) -> list[LimitStatus]:
-        gates = defaultdict(list)
+        gates, named = defaultdict(list), set()
         for gate in self._gates.values():
+            named.update(named_limits([spec.name for spec in gate.limits], gate.actor))
             for spec in gate.limits:
                 gates[spec.name].append(gate)
-        found = sorted(views.limits(self.store), key=lambda view: view.name)
+        # The name that a job has beside its other limits is shown only once something is set on it.
+        bare = gates.keys() - named
+        found = [view for view in views.limits(self.store) if view.numbers or view.key_count or view.name not in bare]
+        found.sort(key=lambda view: view.name)
         recent = history.recent(self.store, self.fleet.now, [history.name_of(limit=view.name) for view in found])
         return [self._limit(view, gates[view.name], each) for view, each in zip(found, recent.values(), strict=True)]
 
@@ -172,11 +185,16 @@ class Snapshot:
         by_key = {reason.key: reason for reason in held if reason and reason.key is not None}
         backlog = self._backlog(gates)
         backlog["reasons"] = [reason for reason in backlog["reasons"] if reason.limit == view.name]
+        holders = [
+            Holder(_bounds(spec), _HOLDERS[holder.kind].format(holder.who), holder.counts)
+            for spec, holder in zip(view.declared, view.holders, strict=False)
+        ]
         return LimitStatus(
             name=view.name,
             bounds=bounds,
             source="code" if override in (None, Bounds(paused=True)) else "override",
-            declared=[_bounds(spec) for spec in view.declared],
+            declared=[each.bounds for each in holders if each.counts] or [_bounds(spec) for spec in view.declared],
+            holders=sorted(holders, key=lambda each: (not each.counts, str(each))),
             override=override,
             keyed=keyed,
             used=view.used if bounds.rate and not keyed else None,

@@ -111,10 +111,19 @@ class Setting(Numbers):
     paused: bool = False
 
 
+class HolderView(Struct):
+    """Who uses one declaration of a limit, as `holders.lua` tells it. With no `kind`, it is a run that has died."""
+
+    counts: bool
+    kind: Literal["worker", "acquire", "batch", "queued"] | None = None
+    who: str = ""
+
+
 class LimitView(Struct):
     name: str
     running: int
     declared: list[LimitSpec]
+    holders: list[HolderView] = []  # one for each declaration, if there are several
     numbers: Setting | None = None
     override: Setting | None = None
     used: float = 0

@@ -16,7 +16,15 @@ for i = 1, #scanned[2], 2 do
     running = limit.running, used = bucket.used, gap = throttle.gap(bucket), throttled_until = bucket.paused_until,
     level = numbers.auto and auto.bound(bucket) or nil,
   }
-  for _, declaration in pairs(limit.declared or {}) do table.insert(view.declared, declaration.spec) end
+  local counting = holders.counting(limit)
+  view.holders = holders.is_contested(limit) and {} or nil
+  for signature, declaration in pairs(limit.declared or {}) do
+    table.insert(view.declared, declaration.spec)
+    if view.holders then
+      local holder = holders.of(limit)[signature] or {}
+      table.insert(view.holders, {kind = holder.kind, who = holder.who, counts = counting[signature] ~= nil})
+    end
+  end
   if limit.has_key_overrides then
     local listed = call('HRANDFIELD', keys.overrides(name), KEY_OVERRIDES, 'WITHVALUES')
     view.keys, view.key_count = {}, call('HLEN', keys.overrides(name))

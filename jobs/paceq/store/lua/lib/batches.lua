@@ -115,6 +115,7 @@ function batches.delete(batch, token)
   if not batch.ended then batches.call_back(batch) end
   batches.stop(batch, 'cancelled')
   batch.deleted = true
+  limits.forget_batch(batch)
   call('HDEL', keys.names, batch.name)
   call('HDEL', keys.headers, batch.id, batch.id .. ':on_done')
   call('UNLINK', keys.outcomes(batch.id), keys.failed(batch.id), keys.first_error(batch.id))

@@ -127,6 +127,14 @@ function timers.handlers.bucket(id)
   if bucket.waiters then timers.set('bucket', id, NEVER) end
 end
 
+-- Forgets the bucket's past. What still runs or waits on it stays.
+function buckets.clear(bucket)
+  local kept = {id = true, limit = true, key = true, running = true, waiters = true}
+  for field in pairs(bucket) do
+    if not kept[field] then bucket[field] = nil end
+  end
+end
+
 function buckets.save()
   for id, bucket in pairs(loaded) do
     local in_use = bucket.running > 0 or (bucket.key and bucket.waiters)

@@ -32,6 +32,7 @@ function leases.renew(lease)
   if now - lease.renewed > 0.25 then
     lease.renewed = now
     timers.set('lease', lease.id, now + leases.TERM + 0.25)
+    holders.watch()
   end
 end
 
@@ -42,6 +43,7 @@ function leases.describe(id, worker)
   db.workers:put(worker)
   limits.declare(worker.limits, 1)
   if before then limits.declare(before.limits, -1) end
+  holders.reconsider()
   for _, queue in ipairs(worker.queues) do call('SADD', keys.serves(id), 'queue:' .. queue) end
   for _, actor in ipairs(worker.actors) do call('SADD', keys.serves(id), 'actor:' .. actor) end
 end
@@ -138,6 +140,7 @@ function leases.release(lease, cause)
   timers.clear('lease', lease.id)
   db.leases:drop(lease.id)
   db.workers:drop(lease.id)
+  holders.reconsider()
   -- It may have been the one that was woken for a gate, or that knew when to look again.
   leases.wake_all()
 end

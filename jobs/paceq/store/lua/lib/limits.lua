@@ -1,5 +1,6 @@
 -- A limit's numbers, stored once by name: `count` in any `period`, `burst`, `concurrency` and `auto`.
--- Gates and leases declare them. The strictest live declaration holds, unless an operator overrides it.
+-- Gates and leases declare them. The strictest of the declarations that count (holders.lua) is in force, unless an
+-- operator overrides it.
 
 local effective
 each_call(function() effective = {} end)
@@ -12,6 +13,17 @@ function limits.signature(spec)
   return table.concat({
     spec.count or '', spec.period or '', spec.burst or '', spec.concurrency or '', spec.auto and 'auto' or '',
   }, '/')
+end
+
+function limits.is_unbounded(spec)
+  return not (spec.count or spec.concurrency or spec.auto)
+end
+
+-- Drops what this call has worked out from the declarations, since they have changed.
+function limits.forget_numbers()
+  effective = {}
+  holders.forget()
+  buckets.forget_numbers()
 end
 
 -- Has the limit's timer wake its parked lanes.
@@ -29,10 +41,11 @@ function limits.declare(specs, change)
     declaration.users = declaration.users + change
     declared[signature] = declaration.users > 0 and declaration or nil
     limit.declared = next(declared) and declared or nil
-    effective[spec.name] = nil
-    buckets.forget_numbers()
-    if declaration.users == 0 and limit.declared then limits.changed(limit) end -- it may have been the strictest
+    -- What has gone may have been the strictest.
+    local was_a_batchs = change < 0 and limit.review and limit.review.held[signature] == 'batch'
+    if limit.declared and (declaration.users == 0 or was_a_batchs) then limits.changed(limit) end
   end
+  limits.forget_numbers()
 end
 
 -- Whether one gate alone refers to the limit, as with a batch's own.
@@ -44,8 +57,8 @@ end
 
 local function strictest(limit)
   local numbers = {}
-  for _, declaration in pairs(limit.declared or {}) do
-    local spec = declaration.spec
+  for signature in pairs(holders.counting(limit)) do
+    local spec = limit.declared[signature].spec
     if spec.count then
       local slower = numbers.count and numbers.count * spec.period - spec.count * numbers.period or 1
       if slower > 0 or (slower == 0 and spec.count < numbers.count) then
@@ -81,6 +94,20 @@ function limits.numbers(name, key)
   local limit = limits.get(name)
   effective[name] = effective[name] or overridden(strictest(limit), limit.override)
   return overridden(effective[name], key and limit.has_key_overrides and limits.key_override(name, key))
+end
+
+-- Drops a batch's own limit, which is named after it, so that a later batch of that name starts afresh. A run's limit
+-- has the run's bare name, and loses only its overrides: its window must still count when the run is resumed.
+function limits.forget_batch(batch)
+  buckets.clear(buckets.get('batch:' .. batch.name))
+  for _, name in ipairs({'batch:' .. batch.name, batch.streamed and batch.name or nil}) do
+    local limit = db.limits:get(name)
+    if limit then
+      limit.override, limit.has_key_overrides = nil, nil
+      call('DEL', keys.overrides(name))
+    end
+  end
+  limits.forget_numbers()
 end
 
 function limits.tidy()
