@@ -74,6 +74,24 @@ def test_a_wait_for_a_job_that_needs_the_waiters_own_limit(broker, held):
         assert_broken([parent.send()], "limit 'one'")
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_wait_for_a_job_that_acquires_the_waiters_own_limit(broker, is_async):
+    limit = paceq.Limit("one", concurrency=1)
+
+    def blocking():
+        with limit.acquire():
+            pass
+
+    async def on_loop():
+        async with limit.acquire():
+            pass
+
+    child = paceq.job(on_loop if is_async else blocking)
+    parent = paceq.job(lambda: paceq.result(child.send()), limits=[limit])
+    with paceq.Worker(shutdown_timeout=0):
+        assert_broken([parent.send()], "waiting too")
+
+
 def test_two_jobs_that_wait_for_each_other(broker):
     ids = {}
     job = paceq.job(lambda other: paceq.result(ids[other]), max_retries=0)

@@ -25,6 +25,7 @@ from paceq.limit import Limit, check_cost
 from paceq.outgoing import Outgoing
 from paceq.store import PAGE, Store, pack
 from paceq.store.records import Ended, Entry, Report, Result, Route, Send, Tickets
+from paceq.waits import Wait
 
 held: ContextVar[dict[str, Acquisition]] = ContextVar("paceq.held", default={})  # noqa: B039 (never changed in place)
 
@@ -185,11 +186,13 @@ class Acquisition:
         self._prepare(_desk_of(self._store))
         try:
             self._desk.lease.post(("ask", self._ticket))
-            while not self._ticket.used:
-                while not self._ticket.granted.done() and (left := self._time_left()) != 0:
-                    wait([self._ticket.granted], min(left or INTERRUPTIBLE, INTERRUPTIBLE) if running.get() else left)
-                time.sleep(self._until_permit())
-                self._start()
+            with self._as_wait():
+                while not self._ticket.used:
+                    while not self._ticket.granted.done() and (left := self._time_left()) != 0:
+                        step = min(left or INTERRUPTIBLE, INTERRUPTIBLE) if running.get() else left
+                        wait([self._ticket.granted], step)
+                    time.sleep(self._until_permit())
+                    self._start()
         except BaseException:
             self._leave()
             raise
@@ -199,13 +202,14 @@ class Acquisition:
         self._prepare(_desks().get(self._store) or await asyncio.to_thread(_desk_of, self._store))
         try:
             self._desk.lease.post(("ask", self._ticket))
-            while not self._ticket.used:
-                granted = asyncio.wrap_future(self._ticket.granted)
-                granted.add_done_callback(lambda done: done.exception())  # it is raised from the ticket instead
-                await asyncio.wait([granted], timeout=self._time_left())
-                while (delay := self._until_permit()) > 0:  # the loop's timers may fire early
-                    await asyncio.sleep(delay)
-                self._start()
+            with self._as_wait():
+                while not self._ticket.used:
+                    granted = asyncio.wrap_future(self._ticket.granted)
+                    granted.add_done_callback(lambda done: done.exception())  # it is raised from the ticket instead
+                    await asyncio.wait([granted], timeout=self._time_left())
+                    while (delay := self._until_permit()) > 0:  # the loop's timers may fire early
+                        await asyncio.sleep(delay)
+                    self._start()
         except BaseException:
             self._leave()
             raise
@@ -233,6 +237,10 @@ class Acquisition:
         self._desk, self._ticket = desk, _Ticket(Send(route, None if self._key is None else [self._key]), entry)
         # Even a limit that is free takes a round trip to say so.
         self._deadline = None if self._timeout is None else time.monotonic() + max(self._timeout, 0.1)
+
+    def _as_wait(self) -> Wait:
+        """Shows that a job is held up here, so that a holder of the limit which waits for that job can be refused."""
+        return Wait(self._store, "outcome", self._ticket.entry.id)
 
     def _time_left(self) -> float | None:
         return None if self._deadline is None else max(0, self._deadline - time.monotonic())
