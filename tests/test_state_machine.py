@@ -8,12 +8,12 @@ import secrets
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-import msgspec
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
+from msgspec.structs import replace
 
 from audit import audit
 from driver import Driver, entry, route
@@ -31,7 +31,15 @@ TOKENS = LimitSpec(name="tokens", count=10, period=PERIOD, burst=6, weighted=Tru
 HOST = LimitSpec(name="host", count=6, period=PERIOD, burst=3, concurrency=2, keyed=True, weighted=True)
 FREE = LimitSpec(name="free")
 LIMITS = {spec.name: spec for spec in (SLOTS, TENANT, CALLS, TOKENS, HOST, FREE)}
-STRICTER = [msgspec.structs.replace(SLOTS, concurrency=1), msgspec.structs.replace(HOST, count=3, concurrency=1)]
+SHORT, LONG = 10, 3 * PERIOD
+# What a worker's code may declare, in the place of the numbers that jobs carry.
+DEPLOYS = [
+    [],
+    [replace(SLOTS, concurrency=1), replace(HOST, count=3, concurrency=1)],
+    [replace(SLOTS, concurrency=5), replace(CALLS, count=2, period=SHORT), replace(TOKENS, period=SHORT)],
+    [replace(CALLS, count=6, period=LONG), replace(HOST, count=8, period=SHORT, burst=8)],
+    [CALLS, TOKENS, HOST],
+]
 ROUTES = [
     route(SLOTS, TENANT),
     route(TENANT, actor="b"),
@@ -48,6 +56,9 @@ FOLLOW_UP = Send(route(FREE, actor="c", queue="follow-ups"), unique="u"), entry(
 routes = st.sampled_from(ROUTES)
 keys = st.sampled_from(["x", "", "y|z"])
 items = st.tuples(keys, st.sampled_from([1, 2, 0.5, 5, 0, 7]))
+counts = st.sampled_from([1, 2, 8])
+periods = st.sampled_from([SHORT, PERIOD, LONG])
+rated_buckets = st.sampled_from([("calls", None), ("tokens", None), ("host", None), ("host", ""), ("host", "x")])
 picks = st.integers(0, 99)
 ENDINGS = ["succeeded", "failed", "retry", "retry later", "unused", "settled", "returned", "chained", "piped"]
 ENDINGS += ["overdue", "429"]
@@ -119,16 +130,27 @@ class Machine(RuleBasedStateMachine):
         self.key_holders, self.follow_ups = {}, 0
         self.lingering = []  # jobs that were given up on, and the slots that they still hold
         self.permits = defaultdict(dict)  # by bucket: the cost of each `Held`
+        self.counts_for = {}  # by bucket and `Held`: the longest period that the limit had at that start
+        self.last_spent = {}  # by bucket: when its latest permit, or correction of a cost, was
         self.overrides, self.paused, self.refused = defaultdict(dict), set(), set()
 
     # The model
 
-    def number(self, bucket, name):
-        """The count or concurrency in force."""
-        declared = [LIMITS[bucket[0]], *(spec for each in self.driver.workers for spec in each.info.limits)]
-        numbers = [getattr(spec, name) for spec in declared if spec.name == bucket[0]]
-        strictest = min(number or float("inf") for number in numbers)
-        return self.overrides[bucket].get(name) or self.overrides[bucket[0], None].get(name) or strictest
+    def declared(self, name):
+        """What jobs carry counts only while no worker declares the limit."""
+        by_workers = [spec for each in self.driver.workers for spec in each.info.limits if spec.name == name]
+        return by_workers or [LIMITS[name]]
+
+    def concurrency(self, bucket):
+        override = self.overrides[bucket].get("concurrency") or self.overrides[bucket[0], None].get("concurrency")
+        return override or min(spec.concurrency or float("inf") for spec in self.declared(bucket[0]))
+
+    def rates(self, bucket):
+        """The counts and periods that a bucket has: the one in force, then those that it takes the place of."""
+        overrides = [self.overrides[bucket], self.overrides[bucket[0], None]]
+        declared = [(spec.count, spec.period) for spec in self.declared(bucket[0]) if spec.count]
+        declared.sort(key=lambda rate: (rate[0] / rate[1], rate[0]))
+        return [(each["count"], each["period"]) for each in overrides if "count" in each] + declared
 
     def is_paused(self, job):
         return self.paused & {job.route.queue, *job.buckets, *((name, None) for name, _ in job.buckets)}
@@ -145,8 +167,9 @@ class Machine(RuleBasedStateMachine):
 
     def excuse_costly(self):
         for job in self.jobs.values():
-            if any(cost > self.number(bucket, "count") for bucket, cost in zip(job.buckets, job.costs, strict=True)):
-                job.excuses.add("CostTooHigh")
+            for bucket, cost in zip(job.buckets, job.costs, strict=True):
+                if (rates := self.rates(bucket)) and cost > rates[0][0]:
+                    job.excuses.add("CostTooHigh")
 
     def exchange(self, worker, free, *reports):
         claimed = worker.exchange(free, *reports)
@@ -171,12 +194,21 @@ class Machine(RuleBasedStateMachine):
         assert not self.is_paused(job)
         self.seen["start"] += 1
         for bucket, cost in zip(job.buckets, job.costs, strict=True):
-            assert self.running(bucket) <= self.number(bucket, "concurrency")
+            assert self.running(bucket) <= self.concurrency(bucket)
             if LIMITS[bucket[0]].count:
-                permits, opens = self.permits[bucket], job.held.permit.time - PERIOD
-                permits[job.held] = cost
-                used = sum(cost for held, cost in permits.items() if held.permit.time + held.permit.allowance > opens)
-                assert used <= self.number(bucket, "count") + 1e-6
+                self.check_window(bucket, job.held, cost)
+
+    def check_window(self, bucket, new, cost):
+        """The window in force holds every start that was made while the limit had a period at least that long."""
+        rates, now = self.rates(bucket), new.permit.time
+        (count, period), used = rates[0], 0
+        self.permits[bucket][new], self.last_spent[bucket] = cost, now
+        self.counts_for[bucket, new] = max(period for _, period in rates)
+        for held, spent in self.permits[bucket].items():
+            if held.permit.time + held.permit.allowance > now - min(period, self.counts_for[bucket, held]):
+                used += spent
+        self.seen[f"start in a window of {period} s"] += 1
+        assert used <= count + 1e-6, f"{bucket} has started {used} in a window of {count} in {period} s"
 
     def lose(self, worker, died):
         self.lingering = [each for each in self.lingering if each[1] is not worker]
@@ -292,9 +324,11 @@ class Machine(RuleBasedStateMachine):
     # Workers
 
     @precondition(lambda self: len(self.driver.workers) < 4)
-    @rule(actors=st.sampled_from(["ab", "a", "b"]), strict=st.booleans(), allowance=st.sampled_from([0.005, 2]))
-    def start_worker(self, actors, strict, allowance):
-        self.driver.worker(actors=actors, limits=STRICTER if strict else [], allowance=allowance)
+    @rule(
+        actors=st.sampled_from(["ab", "a", "b"]), code=st.sampled_from(DEPLOYS), allowance=st.sampled_from([0.005, 2])
+    )
+    def start_worker(self, actors, code, allowance):
+        self.driver.worker(actors=actors, limits=code, allowance=allowance)
 
     @rule(which=picks, free=st.integers(1, 6))
     def claim(self, which, free):
@@ -311,7 +345,7 @@ class Machine(RuleBasedStateMachine):
         worker, held, job.worker, job.held = job.worker, job.held, None, None
         if job.unresolved:
             job.unresolved = False
-            moved = pack(msgspec.structs.replace(held.entry, costs=job.costs))
+            moved = pack(replace(held.entry, costs=job.costs))
             return held.report("moved", moved, route=job.route, keys=job.keys)
         if job.told and ending not in ("succeeded", "retry"):
             self.seen["stopped" if job.cancelled else "stopped after a retry"] += 1
@@ -322,7 +356,7 @@ class Machine(RuleBasedStateMachine):
             case "retry" | "retry later":
                 job.attempts, delay = job.attempts + 1, 5 if ending == "retry later" else None
                 job.due = self.driver.now + (delay or 0)
-                again = msgspec.structs.replace(held.entry, attempts=job.attempts, refused=0)
+                again = replace(held.entry, attempts=job.attempts, refused=0)
                 return held.report("retry", pack(again), delay=delay)
             case "unused":
                 for bucket in job.buckets:
@@ -344,6 +378,7 @@ class Machine(RuleBasedStateMachine):
         if ending == "settled" and TOKENS in job.route.limits:
             report.settled = {"tokens": 2}
             self.permits["tokens", None][held] = min(job.cost, 2)
+            self.last_spent["tokens", None] = self.driver.now
         if ending == "chained":
             then = self.add(Job(f"job{value.decode()}", ROUTES[1], job.key, 1))
             report.sends, blobs = [Send(then.route, then.keys)], (*blobs, pack(entry(then.id)))
@@ -395,10 +430,11 @@ class Machine(RuleBasedStateMachine):
             worker.release()
         self.store.upkeep()
         self.each_job_is_pending_or_has_its_one_outcome()
-        recent = self.driver.now - 10 * PERIOD
-        paced = self.refused or any(held.permit.time > recent for each in self.permits.values() for held in each)
+        # A rate holds nothing back once its period in force, and the longest allowance, have passed in silence.
+        spent = any(time + self.rates(bucket)[0][1] + 3 > self.driver.now for bucket, time in self.last_spent.items())
+        paced = self.refused or spent
         for job in self.waiting():
-            full = any(self.running(bucket) >= self.number(bucket, "concurrency") for bucket in job.buckets)
+            full = any(self.running(bucket) >= self.concurrency(bucket) for bucket in job.buckets)
             rated = any(spec.count for spec in job.route.limits) and paced
             refused = self.refused.intersection(job.buckets)
             assert full or rated or refused or self.is_paused(job) or job.due > self.driver.now - 0.2
@@ -463,13 +499,43 @@ class Machine(RuleBasedStateMachine):
             job.told = bool(job.held)
 
     @rule(
-        bucket=st.sampled_from([("slots", None), ("tenant", "x"), ("tenant", None), ("host", ""), ("tokens", None)]),
-        number=st.sampled_from([None, 1, 2, 8]),
+        bucket=st.sampled_from([("slots", None), ("tenant", "x"), ("tenant", None)]) | rated_buckets,
+        number=st.none() | counts,
+        period=periods,
     )
-    def override(self, bucket, number):
-        numbers = {"concurrency": number} if bucket[0] in ("slots", "tenant") else {"count": number, "period": PERIOD}
+    def override(self, bucket, number, period):
+        numbers = {"concurrency": number} if bucket[0] in ("slots", "tenant") else {"count": number, "period": period}
         self.store.control_limit(*bucket, numbers=number and Numbers(**numbers), reset=not number)
-        self.overrides[bucket] = numbers
+        self.overrides[bucket] = numbers if number else {}
+        self.excuse_costly()
+
+    @rule(bucket=rated_buckets, number=counts, period=periods, code=st.none() | st.sampled_from(DEPLOYS[2:4]))
+    def work_through_a_change_and_back(self, bucket, number, period, code):
+        """Other numbers hold for a while, by an override or by a worker's `code`, with jobs waiting throughout."""
+        self.send(route(LIMITS[bucket[0]]), [(bucket[1] or "", 2)] * 8, None)
+        self.work_off()
+        if code:
+            deployed = self.driver.worker(limits=code)
+            self.excuse_costly()
+        else:
+            self.override(bucket, number, period)
+        self.driver.wait(SHORT + 3)
+        self.work_off()
+        if code:
+            deployed.release()
+            self.excuse_costly()
+        else:
+            self.override(bucket, None, period)
+        self.driver.wait(SHORT + 3)
+        self.work_off()
+
+    def work_off(self):
+        worker = self.driver.worker()
+        while claimed := self.exchange(worker, 6):
+            jobs = [job for job in self.claimed() if job.held in claimed]
+            self.exchange(worker, 0, *[self.end(job, "succeeded") for job in jobs])
+        worker.release()
+        self.each_job_is_pending_or_has_its_one_outcome()
 
     @rule(what=st.sampled_from(["q", ("slots", None), ("tenant", None), ("tenant", "x"), ("host", "")]))
     def pause_or_resume(self, what):
@@ -525,4 +591,5 @@ def test_the_promises_hold_at_every_step(tmp_path):
         run_machine(seed(os.environ.get("PACEQ_TEST_SEED", "0"))(lambda: Machine(server, seen)), settings=options)
     print(dict(seen))
     assert seen["start"] > 100
+    assert all(seen[f"start in a window of {period} s"] for period in (SHORT, PERIOD, LONG))
     assert seen["merged"] and seen["piped"] and seen["stopped after a retry"]
