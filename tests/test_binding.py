@@ -140,3 +140,11 @@ def test_equal_keys_have_one_budget(broker, one, other):
 def test_a_key_is_refused_by_a_limit_that_has_none(broker):
     with pytest.raises(paceq.InvalidInput, match="has no keys"):
         paceq.Limit("calls", concurrency=1).acquire(key="acme")
+
+
+def test_a_key_cannot_be_paused_or_given_numbers_on_a_limit_that_has_none(broker):
+    calls = paceq.Limit("calls", concurrency=1)
+    for change in (calls.pause, functools.partial(calls.set, concurrency=2)):
+        with pytest.raises(paceq.InvalidInput, match="has no keys"):
+            change(key="acme")
+    paceq.Limit("tenant").pause(key="acme")  # a bare name does not say how the code declares it

@@ -191,3 +191,13 @@ def test_a_rate_that_was_learned_yesterday_does_not_slow_a_daily_burst(broker):
     run.run(5).idle(DAY + 60)
     work.submit(range(40))
     assert len(run.run(5).accepted(DAY)) == 41
+
+
+@every_way
+def test_a_rate_that_was_learned_under_a_slow_one_does_not_hold_back_a_faster_one(driver, how):
+    limit = Changing(driver, how, "1000/day")
+    (held,) = limit.worker.exchange(1)
+    limit.worker.exchange(0, held.report("throttled", retry_after=3))
+    limit.change("20/s")
+    assert limit.run(2.5) == []
+    assert len(limit.run(3)) >= 40

@@ -105,6 +105,8 @@ class Limit:
         numbers = msgspec.structs.asdict(parse_numbers(rate, burst, concurrency))
         self.spec = LimitSpec(name=name, keyed=key is not None, weighted=cost is not None, **numbers)
         self._broker = broker
+        # Without numbers, this may only be a handle on a limit that other code declares, with keys or without.
+        self._has_numbers = rate is not None or concurrency is not None
 
     def __repr__(self) -> str:
         return f"<Limit {self.name!r}>"
@@ -138,11 +140,7 @@ class Limit:
 
         if self.spec.keyed and key is None:
             raise InvalidInput(f"limit {self.name!r} has a budget for each key; say which, with acquire(key=...)")
-        if key is not None and not self.spec.keyed:
-            raise InvalidInput(
-                f"limit {self.name!r} has no keys, so key={values.brief(key)} would not spend its budget; "
-                "leave that out, or declare the limit with key="
-            )
+        self._refuse_stray(key)
         return Acquisition(self, parse_timeout(timeout), self._key(key), check_cost(cost, self.name))
 
     def set(
@@ -157,6 +155,8 @@ class Limit:
         numbers = parse_numbers(rate, burst, concurrency)
         if numbers == Numbers():
             raise InvalidInput("nothing to set; give a rate, a burst or a concurrency")
+        if self._has_numbers:
+            self._refuse_stray(key)
         self.broker.store.control_limit(self.name, self._key(key), numbers=numbers)
 
     def reset(self, *, key: Any = None) -> None:
@@ -165,10 +165,19 @@ class Limit:
 
     def pause(self, *, key: Any = None) -> None:
         """Start nothing more under this limit until `resume`."""
+        if self._has_numbers:
+            self._refuse_stray(key)
         self.broker.store.control_limit(self.name, self._key(key), paused=True)
 
     def resume(self, *, key: Any = None) -> None:
         self.broker.store.control_limit(self.name, self._key(key), paused=False)
+
+    def _refuse_stray(self, key: Any) -> None:
+        if key is not None and not self.spec.keyed:
+            raise InvalidInput(
+                f"limit {self.name!r} has no keys, so key={values.brief(key)} is no part of its budget; "
+                "leave that out, or declare the limit with key="
+            )
 
     @staticmethod
     def _key(key: Any) -> str | None:

@@ -1,6 +1,6 @@
 -- Admission: how many of a lane's next jobs all its limits let start, and when.
 
-local admit, holders, window = {}, {}, {}
+local admit = {}
 
 -- The slots open to the lane. With none: also the bucket that has none, and when to look again.
 local function slots(lane, drawn, specs)

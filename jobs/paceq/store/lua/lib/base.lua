@@ -31,8 +31,7 @@ end
 
 local auto, batches, buckets, claim, entries, finish, gates, inbox = {}, {}, {}, {}, {}, {}, {}, {}
 local jobs, lanes, leases, limits, rate, singles, throttle, timers = {}, {}, {}, {}, {}, {}, {}, {}
-local memory, tickets = {}, {}
-local trials, twins = {}, {}
+local holders, memory, tickets, trials, twins, window = {}, {}, {}, {}, {}, {}
 
 local blobs_read, attached
 each_call(function() blobs_read, attached = 1, {} end)

@@ -48,6 +48,8 @@ function rate.trim(bucket)
   local changed = terms[1] ~= limit.count or terms[2] ~= limit.period or terms[3] ~= burst or terms[4] ~= limit.longest
   window.advance(bucket, limit, changed)
   if changed then
+    -- A rate that was learned lies below the one that was in force then, and says nothing against a faster one.
+    if terms[1] and limit.count / limit.period > terms[1] / terms[2] then bucket.learned = nil end
     bucket.terms = {limit.count, limit.period, burst, limit.longest}
     -- A debt that was run up under other numbers could take hours to drain under these.
     rate.forgive(bucket)
