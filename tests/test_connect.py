@@ -3,6 +3,7 @@ import redis
 
 from paceq.errors import InvalidInput, StoreError, StoreFull, StoreUnavailable
 from paceq.store.connect import check_server, connect, redact, translate
+from paceq.store.link import _borrow as borrow
 from servers import Cluster, Proxy, Sentinel, SentinelSet, Server, TlsServer, free_port, wait_until
 
 INCREMENT = "return redis.call('INCR', KEYS[1])"
@@ -100,7 +101,7 @@ def test_a_slow_or_absent_server_is_worth_retrying(own):
 
 def test_more_than_a_hundred_connections(own):
     with connect(own.url) as client:
-        held = [client.connection_pool.get_connection() for _ in range(120)]
+        held = [borrow(client.connection_pool) for _ in range(120)]
         assert client.info()["connected_clients"] > len(held)
 
 
@@ -147,7 +148,7 @@ def test_a_full_server_is_final_but_a_replica_is_not(own, tmp_path):
 def test_a_server_busy_with_a_script_is_worth_retrying(own):
     own.call("CONFIG", "SET", "busy-reply-threshold", "1")
     with connect(own.url) as client:
-        client.connection_pool.get_connection().send_command("EVAL", "while true do end", 0)
+        borrow(client.connection_pool).send_command("EVAL", "while true do end", 0)
         error = failure(own.url, lambda other: [increment(other) for _ in range(10_000)])
     assert isinstance(error, StoreUnavailable)
     assert "BUSY" in str(error)
