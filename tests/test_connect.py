@@ -161,15 +161,28 @@ def test_tls(tmp_path):
         assert_final(failure(server.url.partition("?")[0]), "ssl_ca_certs")
 
 
+def test_tls_checks_the_host_name_unless_told_not_to(tmp_path):
+    with TlsServer(tmp_path) as server:
+        misnamed = server.url.replace("127.0.0.1", "localhost")
+        assert_final(failure(misnamed), "check the host name")
+        for waiver in ("ssl_check_hostname=false", "ssl_cert_reqs=none"):
+            with connect(f"{misnamed}&{waiver}") as client:
+                assert client.ping()
+
+
 def test_a_cluster_over_tls(tmp_path):
     options = ["--cluster-enabled", "yes", "--cluster-port", free_port(), "--cluster-announce-ip", "127.0.0.1"]
     with TlsServer(tmp_path, *options, "--tls-cluster", "yes", "--tls-ca-cert-file", "authority.pem") as node:
         node.call("CLUSTER", "ADDSLOTSRANGE", 0, Cluster.SLOTS - 1)
         url = node.url.replace("rediss", "rediss+cluster")
-        with connect(url) as client:
+        if redis.VERSION < (6,):
+            with pytest.raises(StoreError, match="cannot check the host names"):
+                connect(url)
+        waiver = "ssl_check_hostname=false" if redis.VERSION < (6,) else ""
+        with connect(f"{url}&{waiver}") as client:
             assert wait_until(lambda: increment(client)) == 1
         with pytest.raises(StoreError) as caught:
-            connect(url.partition("?")[0])
+            connect(f"{url.partition('?')[0]}?{waiver}")
         assert_final(caught.value, "ssl_ca_certs")
 
 

@@ -1,6 +1,7 @@
 """A server that is at its `maxmemory`, or that caps the size of a request."""
 
 import asyncio
+import re
 import time
 from contextlib import ExitStack
 
@@ -43,7 +44,8 @@ def fill(server):
 
 
 def refusals(server):
-    return server.call("INFO", "errorstats").get("errorstat_OOM", {"count": 0})["count"]
+    figures = server.call("INFO", "errorstats").get("errorstat_OOM", 0)
+    return int(re.sub(r"\D", "", str(figures)))  # Only later versions of redis-py parse them.
 
 
 def inflate(size):

@@ -133,6 +133,8 @@ def _parse(url: str) -> tuple[str, list[tuple[str, int]], str, dict[str, Any]]:
     given.pop("replicas", None)
     options = _TIMEOUTS | given | _FIXED
     _check_options(options, kind)
+    if url.lower().startswith("rediss") and redis.VERSION < (6,):
+        _check_host_names(options, kind)
     if kind in ("sentinel", "cluster") and options.pop("connection_class", None):
         options["ssl"] = True
     return kind, addresses, master, {"max_connections": _UNBOUNDED} | options
@@ -163,6 +165,15 @@ def _check_options(options: dict[str, Any], kind: str) -> None:
             f"the store's URL (--url or PACEQ_URL) has an option that cannot be used: {error}; "
             "note that ssl_ options need rediss://"
         ) from None
+
+
+def _check_host_names(options: dict[str, Any], kind: str) -> None:
+    """redis-py 5 accepts a certificate for any host unless told not to, and its Cluster client cannot be told."""
+    if options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none") and kind == "cluster":
+        raise StoreError(
+            f"redis-py {redis.__version__} cannot check the host names in a Cluster's TLS certificates; "
+            "install redis>=6, or accept the risk with ?ssl_check_hostname=false in the URL"
+        )
 
 
 def redact(url: str) -> str:
