@@ -18,7 +18,8 @@ elseif batch.streamed then
   return refusal('InvalidInput', string.format(
     "batch '%s' belongs to a run or a map, which keeps its results itself; use --retry-failed", batch.name))
 end
-local again = batch.failed - (batch.stand_ins or 0) + batch.cancelled
-  + (batch.sweeping and batch.waiting + batch.delayed or 0) + (batch.stopped == 'cancelled' and batch.running or 0)
+-- A cancel was going to end every unfinished item. A stop for failures spares those that are running.
+local doomed = batch.stopped == 'cancelled' and unfinished or batch.sweeping and batch.waiting + batch.delayed or 0
+local again = batch.failed - (batch.stand_ins or 0) + batch.cancelled + doomed
 if again > 0 or (batch.stopped and not batch.ended) then batches.reopen(batch) end
 return {changed = again}
