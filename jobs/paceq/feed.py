@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 from dramatiq import Actor, Message
 
-from paceq import values
+from paceq import notes, values
 from paceq.broker import Broker
 from paceq.errors import EncodeError, InvalidInput, PaceqError, StoreFull
 from paceq.limit import Concurrency, Limit, check_name
@@ -65,6 +65,14 @@ def call_of(item: Any, column: str | None, params: dict[str, Any]) -> Arguments:
     return (item,), params
 
 
+def _cell(item: Any, column: str) -> Any:
+    """The caller's own object that an item has in this column."""
+    if isinstance(item, dict) and column in item:
+        return item[column]
+    (cell,), _ = call_of(values.plain(item), column, {})
+    return cell if isinstance(item, dict) else getattr(item, column, cell)
+
+
 class Feed:
     """Fills one batch: `open`, `extend`, then `seal` or `abandon`. Making one only checks the options.
 
@@ -104,14 +112,15 @@ class Feed:
         self._route = policy.batch_route(queue or actor.queue_name, self.name, own)
 
         params = dict(options.get("params") or {})
-        if policy.signature:
-            policy.signature.check_params(params)
+        self._params_notes = policy.signature.check_params(params) if policy.signature else []
+        self._check_item = policy.signature.item_check(params) if policy.signature else None
         self._params, self._column = values.plain(params), options.get("column")
         carried: dict[str, Any] = {}  # such as a trace's context
         for middleware in broker.middleware:
             if hook := getattr(middleware, "batch_options", None):
                 carried |= hook(self.name, self._route.queue, actor.actor_name)
-        header = Header(self.name, values.encode(params), carried | _message_options(options), own, self._column)
+        stored_params = notes.attach(values.encode(params), self._params_notes)
+        header = Header(self.name, stored_params, carried | _message_options(options), own, self._column)
         self._blobs = [pack(pack(header))]  # as bytes, to travel beside entries
 
         identity = hashlib.sha256(values.sorted_json([actor.actor_name, params, self._column])).hexdigest()[:32]
@@ -147,17 +156,21 @@ class Feed:
         threading.Thread(target=self._send, name="paceq-feed", daemon=True).start()
 
     def extend(self, items: Iterable[tuple[int, Any]]) -> None:
-        """Queue items, each with its index. One that cannot be stored or weighed fails alone.
+        """Queue items, each with its index. One that would change, or cannot be stored or weighed, fails alone.
 
         A tied feed leaves the rest of `items` unread if the store is full.
         """
         buffer, work, encode, varies, now = self._buffer, self._work, values.encode, self.policy.varies, time.time
+        check, column = self._check_item, self._column
         for index, item in items:
             payload, keys, costs, rejection = None, None, (), None
             try:
                 payload = encode(item)
+                if check and (noted := check(item if column is None else _cell(item, column))):
+                    payload = notes.attach(payload, noted)
                 if varies:
-                    keys, costs = self.policy.weigh(call_of(values.decode(payload), self._column, self._params))  # type: ignore[assignment]
+                    call = call_of(values.decode(payload), column, self._params)
+                    keys, costs = self.policy.weigh(call, notes.attached(payload) + self._params_notes)  # type: ignore[assignment]
             except InvalidInput as error:
                 payload = payload or encode(values.brief(item))
                 rejection = _rejection(error)
@@ -259,7 +272,7 @@ class Feed:
     def _digest_with(self, chunk: list[_Item]) -> Any:
         digest = self._digest.copy()
         if self._named:
-            digest.update(b"".join(payload + b"\n" for _, payload, _, _ in chunk))
+            digest.update(b"".join(values.canonical(payload) + b"\n" for _, payload, _, _ in chunk))
         return digest
 
     def _store_chunk(self, chunk: list[_Item]) -> None:
