@@ -10,26 +10,31 @@ import inspect
 import os
 import re
 import socket
+import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache, reduce
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import django
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.conf import settings
 from django.db import connections
+from dramatiq.middleware import Shutdown, TimeLimitExceeded
 
 import paceq
-from paceq import messages
+from paceq import messages, refusals
+from paceq.annotations import signature_of
 from paceq.broker import current_broker
 from paceq.store import views
 
 _PACKAGE = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
 base, exceptions, signals = (import_module(f"{_PACKAGE}.{name}") for name in ("base", "exceptions", "signals"))
+task_backends = import_module(_PACKAGE).task_backends
 normalize_json = import_module("django.utils.json" if django.VERSION >= (6,) else "django_tasks.utils").normalize_json
 if TYPE_CHECKING:
     BaseTaskBackend = Any
@@ -39,6 +44,8 @@ else:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STATES = {"succeeded": "SUCCESSFUL", "failed": "FAILED", "cancelled": "FAILED", "running": "RUNNING"}
+_BACKEND = "django_backend"  # The option of a message that names its backend.
+_ASKS_TO_RUN_AGAIN = ("retry_when", "rate", "concurrency", "limits")
 
 # The tasks that this process declared. A name in a message is looked up here, and never imported.
 _declared: dict[str, tuple[Any, paceq.Job[..., Any]]] = {}
@@ -73,17 +80,40 @@ class Backend(BaseTaskBackend):
         if known is None or known[0].func is not task.func:
             # Django's own backends do not retry, so a task may not be safe to.
             chosen = {"max_retries": 0, **self.options, **getattr(task.func, "paceq_options", {})}
+            if chosen["max_retries"] == 0 and not any(map(chosen.get, _ASKS_TO_RUN_AGAIN)):
+                chosen["retry_when"] = lambda retries, error: False  # Otherwise an HTTP 429 would put it back.
             chosen |= {"actor_name": task.module_path, "queue_name": task.queue_name, "priority": -task.priority}
             _declared[task.module_path] = task, paceq.job(_as_job(task), **chosen)
-            for queue in self.queues:  # `using` can send a task to any of them
+            for queue in _listed_queues():  # `using` can send a task to any of them
                 current_broker().declare_queue(queue)
+
+    def _check_served(self, task: Any) -> None:
+        """Refuse a call that no worker would run as it asks. A worker knows only what modules declare on import."""
+        declarations = _declarations(task.func)
+        alike = [each for each in declarations if self._is_like(each.get_backend())]
+        if not alike:
+            raise paceq.InvalidInput(
+                f"{task.module_path} is declared on the backend {declarations[0].backend!r}, so no worker would run "
+                f"it as a task of {self.alias!r}; declare it with @task(backend={self.alias!r})"
+            )
+        if not self.queues and task.queue_name not in {*_listed_queues(), *(each.queue_name for each in alike)}:
+            raise paceq.InvalidInput(
+                f"no worker would know of the queue {task.queue_name!r}; "
+                f"add it to the QUEUES of the backend {self.alias!r}, or declare {task.name} on it"
+            )
+
+    def _is_like(self, backend: Any) -> bool:
+        """A task has one job, with the options of the backend that it is declared on."""
+        return isinstance(backend, Backend) and backend.options == self.options
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
+        self._check_served(task)
         job = _declared[task.module_path][1]
         delay = task.run_after and max(0, (task.run_after.timestamp() - time.time()) * 1000)
-        priority = {} if job.priority == -task.priority else {"priority": -task.priority}
-        message, delay = job._outgoing(tuple(normalize_json(args)), normalize_json(kwargs), delay, priority)
+        # Always given, because the task that a worker declared first may differ from the one that this process did.
+        chosen = {"priority": -task.priority, _BACKEND: self.alias}
+        message, delay = job._outgoing(tuple(normalize_json(args)), normalize_json(kwargs), delay, chosen)
         message = job.broker.enqueue(message.copy(queue_name=task.queue_name), delay=delay)
         result = _result(task, message.message_id, "READY", message.asdict())
         signals.task_enqueued.send(type(self), task_result=result)
@@ -104,19 +134,38 @@ class Backend(BaseTaskBackend):
             if not entry.payload:  # it has only just succeeded
                 return self.get_result(result_id)
             record = messages.decode(entry.payload, True)
-        task = _declared[status.actor][0]
-        priority = -record["options"].get("priority", -task.priority)
-        task = task.using(queue_name=status.queue, priority=priority)
+        task = _as_enqueued(_declared[status.actor][0], status.queue, record["options"])
         result = _result(task, result_id, _STATES.get(status.state, "READY"), record, status.attempts, status.ended)
         if status.error:
             result.errors.append(_error(status.error))
         return result
 
 
+def _listed_queues() -> set[str]:
+    return {queue for backend in task_backends.all() if isinstance(backend, Backend) for queue in backend.queues}
+
+
+@cache
+def _declarations(function: Any) -> list[Any]:
+    """The tasks that modules hold for this function: those in its own module, or else those in any other."""
+    own = sys.modules.get(function.__module__)
+    named = reduce(lambda owner, name: getattr(owner, name, None), function.__qualname__.split("."), own)
+    for modules in ([own], list(sys.modules.values())):
+        held: list[Any] = [
+            named,
+            *(each for module in modules for each in list(getattr(module, "__dict__", {}).values())),
+        ]
+        if tasks := [each for each in held if issubclass(type(each), base.Task) and each.func is function]:
+            return tasks
+    raise paceq.InvalidInput(
+        f"no module declares {function.__qualname__} as a task, so no worker would know it; decorate it with @task"
+    )
+
+
 def _result(
     task: Any, id: str, state: str, record: dict[str, Any], attempts: int = 0, ended: float | None = None
 ) -> Any:
-    """`record` has a message's fields, and once the task has started, what `_attempt` adds."""
+    """`record` has a message's fields, and once the task has started, what `_Attempt` adds."""
     result = base.TaskResult(
         task=task,
         id=id,
@@ -146,55 +195,107 @@ def _error(error: paceq.Error) -> Any:
     return base.TaskError(exception_class_path=path, traceback=error.traceback or str(error))
 
 
-@contextmanager
-def _attempt(task: Any, args: Any, kwargs: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-    """Send Django's signals. Gives the context, if the task takes one, and the record to put its value in."""
-    job: Any = paceq.current()
-    sender = type(task.get_backend())
-    # The store drops the arguments of a job that succeeds, and Django's results have them.
-    record = {"args": normalize_json(args), "kwargs": normalize_json(kwargs), "started": time.time()}
-    record |= {"message_timestamp": job.message_timestamp, "worker": f"{socket.gethostname()}:{os.getpid()}"}
-    record["options"] = {name: value for name, value in job.options.items() if name == "priority"}
-    result = _result(task, job.id, "RUNNING", record, job.attempt)
-    signals.task_started.send(sender, task_result=result)
+def _as_enqueued(task: Any, queue: str, options: dict[str, Any]) -> Any:
+    """The declared task, with the changes that `using` made for one call."""
+    priority = -options.get("priority", -task.priority)
+    with suppress(Exception):  # The settings may no longer have that queue or backend, and the call still stands.
+        return task.using(queue_name=queue, priority=priority, backend=options.get(_BACKEND))
+    return task
+
+
+class _Attempt:
+    """One attempt at a task, which sends Django's signals. Receivers may block, so no loop may call these methods."""
+
+    def __init__(self, task: Any, args: Any, kwargs: Any) -> None:
+        self.job = cast(Any, paceq.current())  # It is also the message, as middleware sees it.
+        options = {name: value for name, value in self.job.options.items() if name in ("priority", _BACKEND)}
+        self.task = _as_enqueued(task, self.job.queue_name, options)
+        # The store drops the arguments of a job that succeeds, and Django's results have them.
+        self.record = {
+            "args": normalize_json(args),
+            "kwargs": normalize_json(kwargs),
+            "started": time.time(),
+            "message_timestamp": self.job.message_timestamp,
+            "worker": f"{socket.gethostname()}:{os.getpid()}",
+            "options": options,
+        }
+
+    def start(self) -> list[Any]:
+        """Return the context, if the task takes one, as a list of arguments."""
+        result = _result(self.task, self.job.id, "RUNNING", self.record, self.job.attempt)
+        signals.task_started.send(type(self.task.get_backend()), task_result=result)
+        return [base.TaskContext(task_result=result)] if self.task.takes_context else []
+
+    def succeed(self, value: Any) -> None:
+        self.record["value"] = value
+        self._finish("SUCCESSFUL", [])
+
+    def fail(self, error: BaseException) -> None:
+        if not _will_run_again(self.job, error):
+            path = f"{type(error).__module__}.{type(error).__qualname__}"
+            text = "".join(traceback.format_exception(error))
+            self._finish("FAILED", [base.TaskError(exception_class_path=path, traceback=text)])
+
+    def _finish(self, state: str, errors: list[Any]) -> None:
+        result = _result(self.task, self.job.id, state, self.record, self.job.attempt, time.time())
+        result.errors.extend(errors)
+        # A receiver's error is only logged: the task has ended, and failing it now could run it a second time.
+        signals.task_finished.send_robust(type(self.task.get_backend()), task_result=result)
+
+
+def _will_run_again(job: Any, error: BaseException) -> bool:
+    """Whether the worker is going to put this job back. It decides that only after the function has raised."""
+    options = job.plan.policy.actor.options
+    if job.stopping and job.stopping is not TimeLimitExceeded:
+        return job.stopping is Shutdown and not isinstance(error, paceq.Fail)
+    if isinstance(error, (paceq.Fail, paceq.EncodeError, options.get("throws") or ())):
+        return False
+    if isinstance(error, paceq.Throttled):
+        return True
+    if retry_when := options.get("retry_when"):
+        return bool(retry_when(job.attempt - 1, error))
+    if meaning := refusals.classify(error):
+        return isinstance(meaning, paceq.Throttled)
+    return options["max_retries"] is None or bool(job.attempt <= options["max_retries"])
+
+
+def _as_json(value: Any) -> Any:
     try:
-        yield [base.TaskContext(task_result=result)] if task.takes_context else [], record
-        try:
-            record["value"] = normalize_json(record["value"])
-        except (TypeError, ValueError) as error:
-            raise paceq.EncodeError(f"the task's value is not JSON: {error}") from None
-    except paceq.Throttled:
-        raise
-    except BaseException as error:
-        result = _result(task, job.id, "FAILED", record | {"value": None}, job.attempt, time.time())
-        path = f"{type(error).__module__}.{type(error).__qualname__}"
-        result.errors.append(base.TaskError(exception_class_path=path, traceback=traceback.format_exc()))
-        signals.task_finished.send(sender, task_result=result)
-        raise
-    signals.task_finished.send(
-        sender, task_result=_result(task, job.id, "SUCCESSFUL", record, job.attempt, time.time())
-    )
+        return normalize_json(value)
+    except (TypeError, ValueError) as error:
+        raise paceq.EncodeError(f"the task's value is not JSON: {error}") from None
 
 
 def _as_job(task: Any) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _attempt(task, args, kwargs) as (context, record):
-            record["value"] = task.func(*context, *args, **kwargs)
-        return record
+        attempt = _Attempt(task, args, kwargs)
+        try:
+            value = _as_json(task.func(*attempt.start(), *args, **kwargs))
+        except BaseException as error:
+            attempt.fail(error)
+            raise
+        attempt.succeed(value)
+        return attempt.record
 
     async def run_async(*args: Any, **kwargs: Any) -> Any:
-        # As for an ASGI request: its queries get a thread and connections of their own.
+        attempt = _Attempt(task, args, kwargs)
+        # As for an ASGI request: its queries, and its receivers', get a thread and connections of their own.
         async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
             try:
-                with _attempt(task, args, kwargs) as (context, record):
-                    record["value"] = await task.func(*context, *args, **kwargs)
+                context = await sync_to_async(attempt.start)()
+                value = _as_json(await task.func(*context, *args, **kwargs))
+            except BaseException as error:
+                await sync_to_async(attempt.fail)(error)
+                raise
+            else:
+                await sync_to_async(attempt.succeed)(value)
             finally:
                 await sync_to_async(connections.close_all)()
-        return record
+        return attempt.record
 
     function: Any = run_async if inspect.iscoroutinefunction(task.func) else run
     # Without annotations: Django's tasks get plain JSON, whatever they say.
-    parameters = [*inspect.signature(task.func).parameters.values()][task.takes_context :]
+    parameters = [*signature_of(task.func).parameters.values()][task.takes_context :]
     function.__signature__ = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     function.__name__ = task.name
     return function  # type: ignore[no-any-return]

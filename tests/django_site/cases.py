@@ -1,0 +1,88 @@
+"""Checks that need a project with several backends. test_django.py runs them with pytest, in a process of its own."""
+
+import subprocess
+import sys
+import time
+
+import django
+import pytest
+from django.core.management import call_command
+
+import paceq
+
+django.setup()
+call_command("migrate", verbosity=0)
+
+import billing  # noqa: E402
+
+
+@pytest.fixture(scope="module", autouse=True)
+def worker():
+    with subprocess.Popen([sys.executable, "-m", "paceq_cli", "worker", "billing", "--processes=1"]) as process:
+        yield
+        process.terminate()
+
+
+def finished(result):
+    deadline = time.monotonic() + 20
+    while not result.is_finished:
+        assert time.monotonic() < deadline, f"it is still {result.status}"
+        time.sleep(0.02)
+        result.refresh()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("task", "changes", "message"),
+    [
+        (billing.elsewhere, {"backend": "default"}, "is declared on the backend 'immediate'"),
+        (billing.anywhere, {"queue_name": "unlisted"}, "add it to the QUEUES of the backend 'open'"),
+        (billing.where, {"backend": "limited"}, "is declared on the backend 'default'"),
+    ],
+)
+def test_an_enqueue_that_no_worker_would_run_as_asked_is_refused(task, changes, message):
+    with pytest.raises(paceq.InvalidInput, match=message):
+        task.using(**changes).enqueue()
+
+
+def test_a_task_made_on_the_spot_is_refused():
+    with pytest.raises(paceq.InvalidInput, match="no module declares"):
+        billing.task(billing.undeclared).enqueue()
+
+
+def test_every_other_enqueue_runs():
+    for task in (billing.anywhere, billing.adopted, billing.Reports.monthly):
+        assert finished(task.enqueue()).status == "SUCCESSFUL"
+    moved = billing.where.using(backend="second", queue_name="bulk", priority=5).enqueue()
+    assert finished(moved).return_value == ["second", "bulk", 5]
+    assert billing.where.get_result(moved.id).task.queue_name == "bulk"
+
+
+def test_a_task_that_asked_for_no_retries_runs_once_though_it_meets_a_429():
+    result = finished(billing.charge.enqueue())
+    assert billing.events(result.id) == ["started", "charged", "FAILED"]
+    assert (result.status, result.errors[0].exception_class.__name__) == ("FAILED", "HTTPError")
+
+
+@pytest.mark.parametrize("task", [billing.charge_under_a_limit, billing.charge_with_retries])
+def test_a_task_that_asked_for_it_runs_again_and_finishes_once(task):
+    result = finished(task.enqueue())
+    assert billing.events(result.id) == ["started", "charged"] * 2 + ["SUCCESSFUL"]
+
+
+def test_only_the_last_failed_attempt_finishes_a_task():
+    assert billing.events(finished(billing.hopeless.enqueue()).id) == ["started", "started", "FAILED"]
+
+
+@pytest.mark.parametrize(("divisor", "status"), [(1, "SUCCESSFUL"), (0, "FAILED")])
+def test_receivers_of_an_async_task_may_be_async_or_use_the_orm(divisor, status):
+    result = finished(billing.divide.enqueue(divisor))
+    assert (result.status, billing.events(result.id)) == (status, ["started", status])
+
+
+def test_an_async_task_that_times_out_finishes():
+    assert billing.events(finished(billing.stall.enqueue()).id) == ["started", "FAILED"]
+
+
+def test_a_receiver_that_fails_after_a_success_does_not_undo_it():
+    assert finished(billing.upsets_a_receiver.enqueue()).return_value == "paid"
