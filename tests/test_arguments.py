@@ -250,6 +250,29 @@ def test_a_model_stays_as_sent_through_a_retry_and_as_a_later_step_of_a_pipeline
         assert list(steps.get_results(block=True, timeout=30_000)) == [{"age": 1}, {"name": None}]
 
 
+def test_an_applications_own_encoder_carries_objects_as_it_can(broker, monkeypatch):
+    monkeypatch.setattr(dramatiq.message, "global_encoder", dramatiq.PickleEncoder())
+
+    @paceq.job
+    def show(number: complex, days: list[date], order: Order, count: int):
+        return repr([number, days, order, count])
+
+    sent = [1j, [date(2024, 2, 29)], RushOrder("a", fee=5), 7]
+    with paceq.Worker(broker, concurrency=2):
+        assert paceq.result(show.send(*sent[:3], "7"), timeout=30) == repr(sent)
+    with pytest.raises(paceq.InvalidInput, match="expected int"):
+        show.send(*sent[:3], "seven")
+
+
+def test_unique_tells_apart_arguments_that_have_the_same_json(broker):
+    @paceq.job(unique=True)
+    def store(data: str | bytes): ...
+
+    sent = [store.send(b"ab"), store.send(data=b"ab"), store.send("YWI=")]
+    assert sent[0].message_id == sent[1].message_id != sent[2].message_id
+    broker.flush_all()
+
+
 def test_a_result_is_neither_refused_nor_altered(broker):
     def rename(count) -> list[Renamed]:
         return [Renamed(count=count)]

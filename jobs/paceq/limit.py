@@ -49,7 +49,7 @@ def key_text(key: Any) -> str:
     if type(key) is int and key.bit_length() <= 64:
         return str(key)
     if not isinstance(key, str):
-        key = values.plain(key)
+        key = values.strict(key)
         key = key if isinstance(key, str) else values.sorted_json(key).decode()
     text = values.encodable(key)
     if len(text) > _LONGEST_KEY:

@@ -16,13 +16,14 @@ from paceq.errors import EncodeError, InvalidInput
 _ENCODED = "paceq.encoded"
 
 
-def _is_plain_json() -> bool:
+def is_plain_json() -> bool:
+    """Whether the application has left Dramatiq's own encoder in place."""
     return type(dramatiq.get_encoder()) is dramatiq.JSONEncoder
 
 
 def encode(message: Message[Any], converts: bool) -> bytes:
     """`converts` is for a `paceq.job`. Other actors, and any under a custom encoder, go Dramatiq's way."""
-    if converts and _is_plain_json():
+    if converts and is_plain_json():
         # The rest of a message is in its entry and its route.
         fields = {"args": message.args, "kwargs": message.kwargs, "options": message.options}
         try:
@@ -41,7 +42,7 @@ def encode(message: Message[Any], converts: bool) -> bytes:
 
 def decode(payload: bytes, converts: bool) -> dict[str, Any]:
     """Return a message's fields."""
-    fields = values.decode(payload) if converts and _is_plain_json() else dramatiq.get_encoder().decode(payload)
+    fields = values.decode(payload) if converts and is_plain_json() else dramatiq.get_encoder().decode(payload)
     match fields:
         case {"args": list() | tuple(), "kwargs": dict(), "options": dict(), "message_timestamp": _}:
             return fields
@@ -50,7 +51,7 @@ def decode(payload: bytes, converts: bool) -> dict[str, Any]:
 
 def encode_result(value: Any, converts: bool) -> bytes:
     """A stored value is always JSON, so what a custom encoder makes of a plain actor's result is wrapped."""
-    if converts or _is_plain_json():
+    if converts or is_plain_json():
         return values.encode(value)
     try:
         encoded = dramatiq.get_encoder().encode(value)
@@ -61,7 +62,7 @@ def encode_result(value: Any, converts: bool) -> bytes:
 
 def unwrap_result(value: Any) -> Any:
     """Undo the wrapping of `encode_result`, in a process that has the custom encoder too."""
-    if isinstance(value, dict) and value.keys() == {_ENCODED} and not _is_plain_json():
+    if isinstance(value, dict) and value.keys() == {_ENCODED} and not is_plain_json():
         return dramatiq.get_encoder().decode(base64.b64decode(value[_ENCODED]))
     return value
 

@@ -17,6 +17,9 @@ from paceq.annotations import QUALIFIERS, alias_target, alternatives, field_anno
 from paceq.scalars import SCALARS, Restore, choice_restorer, expect, mismatch, scalar_restorer
 from paceq.values import brief, is_model, is_struct, reason, strict
 
+# A value of any other type was carried whole, by an encoder that the application set, and needs no restoring.
+JSON_TYPES = frozenset({*SCALARS, list, dict})
+
 _ARRAYS: dict[Any, Any] = {
     **{kind: kind for kind in (list, tuple, set, frozenset, collections.deque)},
     **dict.fromkeys((abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence), list),
@@ -83,7 +86,7 @@ def _or_keep(annotation: Any) -> Restore:
 
 def _at(place: Any, restore: Restore, value: Any) -> Any:
     try:
-        return restore(value)
+        return restore(value) if type(value) in JSON_TYPES else value
     except Exception as error:
         raise ValueError(f"at {brief(place)}: {reason(error)}") from error
 

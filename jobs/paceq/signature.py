@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
-from paceq import notes
+from paceq import messages, notes
 from paceq.annotations import alternatives, resolve, signature_of
 from paceq.compare import compare, is_open, keeps
 from paceq.errors import InvalidInput
 from paceq.notes import Note
-from paceq.restore import models_in, restorer
+from paceq.restore import JSON_TYPES, models_in, restorer
 from paceq.scalars import SCALARS, Restore
 from paceq.values import is_flat, plain, reason, strict
 
@@ -61,6 +61,9 @@ class Signature:
         misfit, positional, keyword = self._plan(len(args), kwargs)
         if misfit and not partial:
             raise ArgumentError(misfit)
+        if not messages.is_plain_json():
+            self.restore(tuple(args), dict(kwargs))  # What arrives is up to the application's own encoder.
+            return []
         found = _check_steps(positional, args)
         return found + _check_steps(keyword, kwargs) if keyword else found
 
@@ -182,12 +185,13 @@ class Signature:
         if is_open(annotation) and restorer(annotation) is None:
             return None
         convert = restorer(annotation) or (lambda value: value)
-        is_union = len(alternatives(annotation)) > 1
+        allowed = alternatives(annotation)
         exact = annotation if annotation in (*SCALARS, dict, list) else None
+        unchanged = {exact, *(kind for kind in SCALARS if kind in allowed)}
         takes_none = parameter.default is None  # `limit: int = None` is common, though type checkers frown
 
         def restore(value: Any) -> Any:
-            if type(value) is exact or (takes_none and value is None):
+            if type(value) is exact or type(value) not in JSON_TYPES or (takes_none and value is None):
                 return value
             try:
                 return convert(value)
@@ -196,12 +200,14 @@ class Signature:
 
         def check(value: Any) -> list[Note]:
             kind = type(value)
-            if kind is exact:
+            if kind in unchanged:
                 return []
-            if not is_union and (kind is str or (kind is dict and is_flat(value))):
+            if len(allowed) == 1 and (kind is str or (kind is dict and is_flat(value))):
                 restore(value)  # A line or a row of a file is its own JSON, and only has to fit.
                 return []
-            arrived = restore(plain(value))
+            arrived = restore(as_json := plain(value))
+            if kind in (dict, list) and repr(arrived) == repr(as_json) == repr(value):
+                return []  # It is plain JSON all through, which is far quicker to tell this way than by a walk.
             try:
                 return list(compare(value, arrived, annotation, (place,)))
             except Exception as error:

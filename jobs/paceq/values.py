@@ -32,6 +32,7 @@ _MASKED_SECRET = re.compile(r"Secret\w*\(b?'\*{10}'\)")
 # real text. That lets `decode` tell the float from the word, while every other JSON reader sees the word.
 _ESCAPED = {"NaN": rb'"\u004eaN"', "Infinity": rb'"\u0049nfinity"', "-Infinity": rb'"-\u0049nfinity"'}
 _ESCAPE = rb"\u004"
+_BACKSLASH = _ESCAPE[0]  # Looking for one byte first is several times quicker than looking for five.
 
 _dump = msgspec.json.Encoder().encode
 _load = msgspec.json.Decoder().decode
@@ -59,7 +60,7 @@ def encode(value: Any) -> bytes:
 def decode(data: bytes) -> Any:
     """Return plain JSON: dicts, lists, strings, numbers, booleans and None. Raises `InvalidInput` for anything else."""
     try:
-        if _ESCAPE not in data:
+        if _BACKSLASH not in data or _ESCAPE not in data:
             return _load(data)
         value, spelled = _load(data), data
         for word, escaped in _ESCAPED.items():
@@ -71,7 +72,7 @@ def decode(data: bytes) -> Any:
 
 def canonical(data: bytes) -> bytes:
     """Return stored JSON as it is shown and compared: NaN is the text "NaN", and no notes follow it."""
-    if _ESCAPE in data:
+    if _BACKSLASH in data and _ESCAPE in data:
         for word, escaped in _ESCAPED.items():
             data = data.replace(escaped, b'"%b"' % word.encode())
     return data.rstrip()
