@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Launch:
         self.queue = new_queue()
         self._target, self._processes, self._shutdown_timeout = target, processes, shutdown_timeout
         self._supervisor: Supervisor | None = None
-        self._files: list[Path] = []  # of a JOB, once it is loaded
+        self._code: dict[str, str] = {}  # the digest of each of a JOB's files as it was loaded, by its path
         self.slots = 0
         self.queued = Queued()
 
@@ -48,18 +49,20 @@ class Launch:
         logs.prepare()
         green.forbid_patching()
         if isinstance(self._target, str):
-            actor, self._files = load_job_with_files(self._target)
+            actor, files = load_job_with_files(self._target)
+            self._code = {str(file): digest_of_file(file) for file in files if _is_readable(file)}
+            if self._supervisor:
+                self._supervisor.settings = replace(self._supervisor.settings, code=self._code)
         else:
             actor = build(self._target)
         return actor
 
     def fingerprint(self) -> Fingerprint:
         """The code of a JOB is its file, and that of a command is the scripts that it names. A request has none."""
-        files = self._files
         if isinstance(self._target, CommandSpec):
             words = [word[0] for word in self._target.words if len(word) == 1 and isinstance(word[0], str)]
-            files = [Path(word) for word in words if _is_script(word)]
-        return {file.name: digest_of_file(file) for file in files if _is_readable(file)}
+            return {Path(word).name: digest_of_file(Path(word)) for word in words if _is_script(word)}
+        return {Path(path).name: digest for path, digest in self._code.items()}
 
     def provide(self, bound: int | None) -> None:
         """Have workers with slots enough for a limit's `bound`, else the default. Call it before they have work."""
@@ -79,6 +82,7 @@ class Launch:
             queues=[self.queue],
             shutdown_timeout=self._shutdown_timeout,
             quiet=True,
+            code=self._code,
         )
         self._supervisor = Supervisor(settings, self.queued.add)
         self._supervisor.start()

@@ -36,6 +36,7 @@ class Settings:
     max_memory: int | None = None  # bytes
     log_level: str = "INFO"
     log_json: bool = False
+    code: dict[str, str] | None = None  # the digest that each of these files must still have, by its path
 
 
 class Channel:

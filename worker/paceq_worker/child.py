@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from paceq.errors import InvalidInput, PaceqError, StoreError, StoreUnavailable
 from paceq.store import Store
 from paceq_worker import green
 from paceq_worker.channel import DEPUTY, Channel, Settings, map_shared
+from paceq_worker.runs.fingerprint import digest_of_file
 from paceq_worker.runs.queued import noting_sends
 from paceq_worker.runs.terminal import erasing_prints
 from paceq_worker.supervised import SupervisedWorker
@@ -72,6 +74,7 @@ class Child:
             module, _, name = fork.partition(":")
             getattr(sys.modules[module], name)()
             return
+        _refuse_if_edited(settings.code or {})
         broker.store.open("serve")
         self._tell_of_lease(broker.store, lease, True)
         self._worker = SupervisedWorker(broker, actors, lease, settings, self._channel, self._shared)
@@ -125,6 +128,16 @@ class Child:
             else:
                 self._stop(details.get("timeout", 0))
         os.killpg(os.getpid(), signal.SIGKILL)  # the supervisor has died
+
+
+def _refuse_if_edited(code: dict[str, str]) -> None:
+    """A process that joins a run late must have loaded the code that gave the run's other results."""
+    for path, digest in code.items():
+        if not os.path.isfile(path) or digest_of_file(Path(path)) != digest:
+            raise InvalidInput(
+                f"{Path(path).name} was edited during the run, so a new worker process would mix the results of two "
+                "versions; undo the edit and use --resume, or use --keep-results or --restart"
+            )
 
 
 def _surroundings() -> tuple[str | None, ...]:

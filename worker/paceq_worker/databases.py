@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="import-untyped"
 import sys
+from contextlib import suppress
 from typing import Any
 
 from dramatiq import Broker, Middleware
@@ -24,6 +25,17 @@ def _close_stale() -> None:
 
 class DjangoConnections(Middleware):
     loop_safe = True
+
+    def after_worker_thread_boot(self, broker: Broker, thread: Any) -> None:
+        """Give this thread its own cache handles, which its jobs inherit.
+
+        Django keeps them in a context variable, so otherwise each job would make new ones, and connect again.
+        """
+        from django.core.cache import caches
+
+        for alias in caches:
+            with suppress(Exception):  # A cache that cannot be made raises again in the job that uses it.
+                caches[alias] = caches.create_connection(alias)
 
     def before_process_message(self, broker: Broker, message: Any) -> None:
         if not message.plan.is_async:

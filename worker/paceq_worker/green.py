@@ -6,6 +6,10 @@ timeout, and the lease that keeps the limits.
 
 # mypy: disable-error-code="import-untyped"
 import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import NoReturn
 
 from dramatiq.threading import is_gevent_active
 
@@ -20,7 +24,8 @@ def refuse_if_patched() -> None:
 
 
 def forbid_patching() -> None:
-    """Make gevent's patch raise before it harms the threads that are running, so that a traceback shows who asked."""
+    """Make a patch raise before it harms the threads that are running, so that a traceback shows who asked."""
+    sys.meta_path.insert(0, _EventletFinder())
     if "gevent" not in sys.modules:  # Dramatiq has imported it, if it is installed
         return
     from gevent import events
@@ -30,6 +35,25 @@ def forbid_patching() -> None:
             raise _refusal("gevent")
 
     events.subscribers.append(refuse)
+
+
+class _EventletFinder:
+    """eventlet does not announce its patch, so its `monkey_patch` is replaced as the module that has it is imported."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "eventlet.patcher" else None
+        if spec and spec.origin:
+            spec.loader = _EventletLoader(name, spec.origin)
+        return spec
+
+
+class _EventletLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        def refuse(**_: bool) -> NoReturn:
+            raise _refusal("eventlet")
+
+        super().exec_module(module)
+        vars(module)["monkey_patch"] = refuse
 
 
 def _refusal(library: str) -> InvalidInput:

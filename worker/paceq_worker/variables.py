@@ -17,17 +17,24 @@ _probe = Context()
 _probe.run(decimal.getcontext)
 [_DECIMAL] = _probe
 
+# The name of the variables in which asgiref keeps what Django takes to be one thread's own, such as cache handles.
+_THREAD_LOCAL = "asgiref.local"
+
 
 def for_worker() -> Context:
     """Copy the caller's context, less the job and the `acquire` blocks that the caller itself may be in."""
-    context = copy_context()
+    context = Context()
+    for name, value in set_since(context):
+        context.run(name.set, value)
     context.run(running.set, None)
     context.run(held.set, {})
     return context
 
 
 def set_since(before: Context) -> Variables:
-    return [(name, value) for name, value in copy_context().items() if name not in before or before[name] is not value]
+    """The variables that have been set since `before`, less those that must not pass to another thread."""
+    shareable = [(name, value) for name, value in copy_context().items() if name.name != _THREAD_LOCAL]
+    return [(name, value) for name, value in shareable if name not in before or before[name] is not value]
 
 
 def copy_decimal_settings() -> None:
