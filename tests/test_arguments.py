@@ -28,8 +28,9 @@ from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 import paceq
+from paceq import notes
 from paceq.signature import Signature
-from paceq.values import plain
+from paceq.values import canonical, encode, plain
 
 NAN = float("nan")
 KYIV = ZoneInfo("Europe/Kyiv")
@@ -57,6 +58,11 @@ class Doubled:
 
     def __post_init__(self):
         self.n *= 2
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    content: T
 
 
 class Span(NamedTuple):
@@ -128,8 +134,8 @@ def taking(annotation):
 def deliver(annotation, value):
     """What a worker makes of `value`, with no store in between."""
     signature = Signature(taking(annotation))
-    notes = signature.check((value,), {})
-    return signature.restore((plain(value),), {}, plain(notes))[0][0]
+    noted = signature.check((value,), {})
+    return signature.restore((plain(value),), {}, plain(noted))[0][0]
 
 
 TABLE = pd.DataFrame({"n": [1, 2], "day": pd.to_datetime(["2024-02-29", None]), "name": ["a", None]})
@@ -151,6 +157,7 @@ AS_SENT = [
     (Iterable[int], {1}),
     (dict[int, str | Decimal], {7: Decimal(1)}),
     (Order, Order("a", Path("b"))),
+    (Box[date], Box(date(2024, 2, 29))),
     (Span, Span(date(2024, 2, 29), 1)),
     (Row, {"day": date(2024, 2, 29)}),
     (datetime, datetime(2024, 10, 27, 3, 30, fold=1, tzinfo=KYIV)),
@@ -176,6 +183,7 @@ REFUSED = [
     (float, 2**60 + 1, "would arrive as 1.15"),
     (dict[str, int], {1: 1}, "1 would arrive as '1'"),
     (Order | dict, {"code": "a", "file": ""}, "would arrive as Order"),
+    (range, range(2), r"would arrive as \[0, 1\]"),
     (datetime, pd.Timestamp(1), "would arrive as"),
     ("NotImported", Order("a"), "would arrive as {"),
     (pd.DataFrame, pd.DataFrame({"price": [Decimal(1)]}), "cannot be rebuilt"),
@@ -262,6 +270,14 @@ def test_an_applications_own_encoder_carries_objects_as_it_can(broker, monkeypat
         assert paceq.result(show.send(*sent[:3], "7"), timeout=30) == repr(sent)
     with pytest.raises(paceq.InvalidInput, match="expected int"):
         show.send(*sent[:3], "seven")
+
+
+def test_notes_leave_an_item_the_same_json_for_a_worker_that_knows_nothing_of_them():
+    noted = [[[0, "ключ"], "bytes"]]
+    stored = notes.attach(encode(["YWI=", NAN]), noted)
+    assert notes.attached(stored) == noted
+    assert msgspec.json.decode(stored) == ["YWI=", "NaN"]
+    assert canonical(stored) == b'["YWI=","NaN"]'
 
 
 def test_unique_tells_apart_arguments_that_have_the_same_json(broker):

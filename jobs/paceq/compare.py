@@ -45,10 +45,7 @@ class Changed(ValueError):
 
 def is_open(annotation: Any) -> bool:
     """Whether an annotation allows any value, and so asks for plain JSON."""
-    return any(
-        each is Any or each is object or each is inspect.Parameter.empty or isinstance(each, typing.TypeVar)
-        for each in alternatives(annotation)
-    )
+    return any(each is Any or each is object or each is inspect.Parameter.empty for each in alternatives(annotation))
 
 
 def keeps(before: Any, after: Any) -> bool:
@@ -200,10 +197,12 @@ def _compare_collections(sent: Any, arrived: Any, allowed: list[Any], is_named: 
         inside = None if isinstance(arrived, tuple) else _inside(allowed, arrived, 0)
         for index, (one, other) in enumerate(zip(sent, arrived, strict=False)):
             yield from compare(one, other, inside or _inside(allowed, arrived, index), (*path, index))
-    # A collection of any other kind, such as a range, arrives as the annotated one, with the same members.
     kind = next((each for each in notes.COLLECTIONS if isinstance(sent, each)), None)
     if is_named and kind and type(arrived) not in (kind, type(sent)):
         yield [path, kind.__name__]
+    # One of any other kind, such as a range, may arrive as the annotated collection, if that is one that paceq knows.
+    if not (kind or isinstance(sent, Mapping) or any(map(restorer, allowed))):
+        raise Changed(path, sent, arrived)
 
 
 def _compare_row(row: Mapping[Any, Any], record: Any, path: Path) -> Iterator[Note]:
