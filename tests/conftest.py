@@ -17,7 +17,7 @@ from paceq.broker import followers
 from paceq.store import Store
 from servers import Server
 
-pytest_plugins = ["daemons"]
+pytest_plugins = ["daemons", "released_lua"]
 
 # The files whose tests get the marker `core`, which `make test-oldest` and `make test-newest` select.
 CORE = [

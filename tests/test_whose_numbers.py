@@ -1,11 +1,5 @@
 """Which of a limit's declarations and overrides are in force."""
 
-import io
-import subprocess
-import tarfile
-from contextlib import contextmanager
-from pathlib import Path
-
 import msgspec
 import pytest
 from click.testing import CliRunner
@@ -13,13 +7,12 @@ from click.testing import CliRunner
 import paceq
 from driver import DAY, route
 from paceq.inspection import Inspector
-from paceq.store import pack, scripts, views
+from paceq.store import pack, views
 from paceq.store.records import Header, LimitSpec, NewBatch, Numbers
 from paceq_cli.main import main
 from simulation import Reply, Simulation
 
 SLOW, FAST, FASTER = (LimitSpec(name="api", count=count, period=1) for count in (2, 50, 1000))
-RELEASE = "692fd1e"
 
 
 def in_force(driver, name="api"):
@@ -98,40 +91,6 @@ def test_acquire_holds_its_numbers_while_it_is_in_use(broker):
     paceq.job(lambda: None, actor_name="new", limits=[paceq.Limit("api", rate="1000/s")])
     with paceq.Worker(actors=["new"]), paceq.Limit("api", rate="50/s").acquire(timeout=30):
         assert rate() == "50/s"
-
-
-@pytest.fixture(scope="module")
-def released_lua(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(
-        ["git", "archive", f"{RELEASE}:jobs/paceq/store/lua"], cwd=Path(__file__).parents[1], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {RELEASE}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
-
-
-@pytest.fixture
-def released(driver, released_lua):
-    """Inside this context, the driver's calls run the Lua of the last release."""
-
-    def forget():
-        for cached in vars(scripts).values():
-            getattr(cached, "cache_clear", lambda: None)()
-
-    @contextmanager
-    def released():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(scripts, "_FOLDER", released_lua)
-            forget()
-            try:
-                yield
-            finally:
-                forget()
-
-    return released
 
 
 def test_work_that_the_last_release_queued_yields_and_its_batches_do_not(driver, released):

@@ -62,6 +62,7 @@ end
 -- Cancels what has not started. `why` is 'cancelled' or 'failures'.
 function batches.stop(batch, why)
   batch.stopped, batch.sweeping, batch.requeue_from = why, true, nil
+  batch.trial = nil -- A retry by an earlier release would carry it on.
   if why == 'cancelled' and batch.running > 0 then leases.signal_cancel(batch.id) end
   batches.touch(batch)
 end
@@ -194,6 +195,7 @@ local function relist(batch)
 end
 
 local function review(batch)
+  if not batch.stopped then batch.called_back = nil end -- A retry by an earlier release leaves it set.
   if trials.is_lost(batch) and not batch.requeue_from and batch.waiting + batch.delayed > 0 then
     batches.stop(batch, 'failures')
   end

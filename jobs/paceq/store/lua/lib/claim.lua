@@ -40,7 +40,10 @@ local function serve_lane(lease, lane, gate, wanted)
     lanes.pass_wake_up(lane)
     return 0
   end
-  if args.full and memory.holds_back(lane) then return 0, memory.pass_over(lane) end
+  if args.full and memory.holds_back(lane) then
+    -- Such lanes may use only half of the call, as the gates behind them may be what frees memory.
+    return 0, memory.pass_over(lane) or lanes_left <= 2 * STEP
+  end
   local grant = admit.lane(lane, gate, lanes.fitting(lane, wanted, bytes_left))
   if grant.count > 0 then hand_over(lease, lane, gate, grant) end
   if grant.spent then lanes_left = lanes_left - throttle.give_up(lane, grant.spent) end

@@ -50,12 +50,11 @@ end
 -- Returns nil if the job's backlog is full.
 function singles.send(send, packed)
   local entry = entries.read(packed)
-  local given_id = entry.id
-  local twin = twins.find(send, entry)
+  local given_id, done = entry.id, call('GET', keys.done(entry.id))
+  local twin = done and twins.stored_before(entry, done) or twins.find(send, entry)
   if twin then return twin end
-  local done = call('GET', keys.done(entry.id))
-  -- The same send again, after a lost reply, has the same time. Any other is meant to run again.
-  if done and entries.of_finished(done).since == entry.since then return entry.id end
+  -- A new id depends on the send's time, so only a copy of this send can have left an outcome under it.
+  if entry.id ~= given_id and call('EXISTS', keys.done(entry.id)) == 1 then return entry.id end
   local actor = send.max_pending and db.actors:get(send.route.actor)
   if actor and actor.pending >= send.max_pending then
     actor.awaited = true

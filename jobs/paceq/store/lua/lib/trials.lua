@@ -41,6 +41,11 @@ function trials.count_failure(batch, lane, error_type)
   if trial.failures <= FAILURES - PROBES then return lane end
   lane = lanes.open(db.gates:get(lane.gate), lane.batch, lane.keys, 'probes')
   trial.probes[lane.id] = true
+  -- It may hold probes of an earlier count, parked behind lanes that would use up every wake-up.
+  if lane.parked == waiting_room(batch).id then
+    lanes.withdraw(lane)
+    lanes.take_turn(lane)
+  end
   return lane
 end
 

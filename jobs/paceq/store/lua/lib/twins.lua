@@ -28,6 +28,16 @@ function twins.rename(entry)
   entry.id = entry.id:sub(1, 24) .. short_hash(entry.id, entry.since):sub(1, 12)
 end
 
+-- For a send whose id has this outcome: the id under which an earlier copy of the send was stored, or nil.
+-- A send that is repeated after a lost reply has the same time. Any other is meant to run again.
+function twins.stored_before(entry, done)
+  if entries.of_finished(done).since == entry.since then return entry.id end
+  -- The job that has ended may have held the id then.
+  local other = {id = entry.id, since = entry.since}
+  twins.rename(other)
+  if call('HEXISTS', keys.jobs, other.id) + call('EXISTS', keys.done(other.id)) > 0 then return other.id end
+end
+
 -- Returns the id of the job that stands for this send, or nil. If another call has the entry's id, it is renamed.
 function twins.find(send, entry)
   local twin
