@@ -65,6 +65,8 @@ def test_jobs_whose_results_fill_the_server_wait_for_room(serve, caplog, how):
         wait_until(lambda: refusals(server) > 15 or len(runs) == 400)
         assert memory(server) < 11 * MB
         assert "jobs wait for room" in caplog.text
+        waiting = sent.status() if how == "submit" else paceq.status(sent[-1].message_id)
+        assert [reason.kind for reason in waiting.reasons] == ["memory"]
         server.call("CONFIG", "SET", "maxmemory", "100mb")
         values = sent.values() if how == "submit" else (message.get_result(block=True) for message in sent)
         assert list(map(len, values)) == [100 * KB] * 400

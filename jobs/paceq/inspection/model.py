@@ -21,6 +21,7 @@ Kind = Literal[
     "key",  # a key is at its concurrency
     "slots",
     "alone",  # suspected of killing its process
+    "memory",  # the store is full
     "delayed",
     "input",
     "ready",  # nothing is in the way

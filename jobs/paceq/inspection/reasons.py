@@ -14,6 +14,7 @@ from paceq.units import format_duration, format_rate, plural
 
 _WEIGHT = {kind: place for place, kind in enumerate(get_args(Kind))}
 _READY = Reason("ready", "nothing is in the way, and a worker is about to claim it")
+_MEMORY = Reason("memory", "the store is out of memory", "collect or delete finished batches, or raise maxmemory")
 
 
 def learned_rate(gap: float | None, count: float | None, period: float | None) -> float | None:
@@ -36,6 +37,7 @@ class Fleet:
     def __init__(self, store: Store) -> None:
         scanned, found = views.workers(store)
         self.now, self.paused, self.failed = scanned.now, scanned.paused, scanned.failed
+        self._out_of_memory = scanned.out_of_memory
         self.workers = [worker for worker in found if not worker.private]
         self.private = {worker.queues[0] for worker in found if worker.private}  # of `Limit.acquire`
         self.live = [worker for worker in self.workers if worker.alive]
@@ -68,7 +70,7 @@ class Fleet:
         if gate.alone and workers:
             held.append(Reason("alone", "a job lost its worker twice, and waits for an empty process to run alone in"))
         in_the_way = held or any(each.kind != "delayed" for each in reasons)
-        return reasons + held if in_the_way else [_READY]
+        return reasons + held if in_the_way else [_MEMORY if self._out_of_memory else _READY]
 
     def of_route(self, queue: str, actor: str) -> Iterator[Reason]:
         if queue in self.paused:

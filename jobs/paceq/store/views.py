@@ -16,6 +16,7 @@ class Scanned(Struct):
     now: float
     cursor: str = "0"
     paused: dict[str, bool] = {}  # queues
+    out_of_memory: bool = False  # Some jobs wait for room on a full server.
     failed: int = 0
     after: str | None = None
     names: list[str] = []

@@ -18,4 +18,7 @@ for i = 2, #scanned[2], 2 do
   end
   attach(packed)
 end
-return {now = now, cursor = scanned[1], paused = meta.paused, failed = call('ZCARD', keys.failures)}
+return {
+  now = now, cursor = scanned[1], paused = meta.paused, failed = call('ZCARD', keys.failures),
+  out_of_memory = memory.holds_any_back(),
+}

@@ -50,6 +50,13 @@ function memory.holds_back(lane)
   return true
 end
 
+function memory.holds_any_back()
+  for _, bytes in pairs(meta.added or {}) do
+    if bytes > ALLOWANCE then return true end
+  end
+  return false
+end
+
 -- Lets the gate's other lanes go first. Returns whether they have all had their turn in this call.
 function memory.pass_over(lane)
   local again = passed_over[lane.id]
