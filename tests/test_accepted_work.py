@@ -72,6 +72,17 @@ def test_a_callback_that_failed_is_not_replaced_by_the_next(broker):
             wait_until(lambda count=count: len(Inspector().failed().jobs) == count)
 
 
+def test_a_callback_that_was_cancelled_is_not_replaced_by_the_next(called):
+    report, calls = called
+    echo, message = paceq.job(lambda item: item), report.message()
+    echo.submit([], name="first", on_done=message)
+    paceq.cancel(message.message_id)
+    echo.submit([], name="second", on_done=message)
+    assert paceq.retry(message.message_id)
+    with paceq.Worker():
+        wait_until(lambda: sorted(calls) == ["first", "second"])
+
+
 def test_an_incomplete_batch_calls_back_once_when_it_is_cancelled(called):
     report, calls = called
     echo = paceq.job(lambda item: item)

@@ -176,8 +176,8 @@ def test_nothing_else_is_ended(broker):
         earlier = paceq.job(start).send("earlier")
         paceq.result(earlier, timeout=20)
         message = work.send("stopped")
-        start("outside")
         pid_in(), pid_in("thread-pid")
+        start("outside")  # Only now: a pool that forks while Popen starts a program makes Popen hang.
         paceq.cancel(message.message_id)
         assert is_alive(paceq.result(work.send("later"), timeout=20))
         assert not is_alive(pid_in())

@@ -192,10 +192,11 @@ from django_dramatiq.models import Task
 
 @paceq.job(max_retries=0)
 def year(day: datetime.date):
+    assert day.year > 2025
     return day.year
 
 single = year.send(datetime.date(2027, 1, 2))
-batch = year.submit(["2026-01-01", "never"])
+batch = year.submit(["2026-01-01", "2025-01-01"])
 with paceq.Worker(concurrency=1):
     paceq.result(single), batch.wait()
 print(sorted((task.message.args[0], task.status) for task in Task.tasks.all()))
@@ -205,4 +206,4 @@ batch.delete()
 
 def test_django_dramatiqs_admin_records_items_and_converted_arguments(broker, spawn):
     done = finish(spawn("-c", ADMIN, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
-    assert done == (0, "[('2026-01-01', 'done'), ('2027-01-02', 'done'), ('never', 'failed')]\n", "")
+    assert done == (0, "[('2025-01-01', 'failed'), ('2026-01-01', 'done'), ('2027-01-02', 'done')]\n", "")

@@ -160,10 +160,11 @@ def test_an_override_goes_with_its_batch(broker, gone_by):
     assert len(run.run(30).calls) == 3 + 1
 
 
-def test_an_override_goes_with_its_run(driver):
-    submit_sharing(driver, "run-1", msgspec.structs.replace(SLOW, name="run-1"), streamed=True)
+@pytest.mark.parametrize("run", ["run-1", "run-2"])  # A repeated run takes over the limit of the first.
+def test_an_override_goes_with_its_run(driver, run):
+    submit_sharing(driver, run, msgspec.structs.replace(SLOW, name="run-1"), streamed=True, run_limit="run-1")
     driver.store.control_limit("run-1", numbers=Numbers(1000, 1))
-    driver.store.control_batch("delete", "run-1")
+    driver.store.control_batch("delete", run)
     assert not list(views.limits(driver.store))
 
 

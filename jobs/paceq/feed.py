@@ -126,7 +126,7 @@ class Feed:
         identity = hashlib.sha256(values.sorted_json([actor.actor_name, params, self._column])).hexdigest()[:32]
         keep = keep or policy.keep or 7 * DAY
         batch = NewBatch(self._writer, self.name, identity, self._route.queue, actor.actor_name, actor.priority, keep)
-        batch.streamed = streamed
+        batch.streamed, batch.run_limit = streamed, limit_name
         if (most := options.get("max_failures")) is None:
             batch.max_streak = _STREAK
         elif most not in ("none", math.inf):

@@ -114,6 +114,7 @@ class NewBatch(Record):
     max_failures: int | None = None
     max_streak: int | None = None
     on_done: Send | None = None
+    run_limit: str | None = None  # the name of a run's own limit, whose overrides go with this batch
 
 
 class Opened(Struct):

@@ -97,10 +97,10 @@ function limits.numbers(name, key)
 end
 
 -- Drops a batch's own limit, which is named after it, so that a later batch of that name starts afresh. A run's limit
--- has the run's bare name, and loses only its overrides: its window must still count when the run is resumed.
+-- loses only its overrides: its window must still count when the run is resumed or repeated.
 function limits.forget_batch(batch)
   buckets.clear(buckets.get('batch:' .. batch.name))
-  for _, name in ipairs({'batch:' .. batch.name, batch.streamed and batch.name or nil}) do
+  for _, name in ipairs({'batch:' .. batch.name, batch.run_limit or batch.streamed and batch.name or nil}) do
     local limit = db.limits:get(name)
     if limit then
       limit.override, limit.has_key_overrides = nil, nil

@@ -42,6 +42,11 @@ function singles.entry(id)
   end
 end
 
+local function retriable_outcome(id)
+  local done = call('GET', keys.done(id))
+  return done and entries.state_of_finished(done) ~= 'succeeded' and done
+end
+
 local function store(send, packed)
   jobs.queue(lanes.open(gates.open(send.route), nil, send.keys), {packed}, false, send.delay)
 end
@@ -69,11 +74,11 @@ end
 
 -- Stores what the end of a job or batch sends on, such as a callback or the next step of a pipeline. That is always
 -- a job in its own right: it is neither merged nor refused. One message may be the callback of many, so it keeps its
--- id only if no unfinished or failed job has that.
+-- id only if no job that is unfinished, or could be retried, has that.
 function singles.follow_up(send, packed)
   local entry = entries.read(packed)
   entry.since = now + (send.delay or 0)
-  while call('HEXISTS', keys.jobs, entry.id) == 1 or call('ZSCORE', keys.failures, entry.id) do twins.rename(entry) end
+  while call('HEXISTS', keys.jobs, entry.id) == 1 or retriable_outcome(entry.id) do twins.rename(entry) end
   call('DEL', keys.done(entry.id))
   store(send, entries.write(entry))
 end
@@ -144,8 +149,8 @@ function singles.retry(id)
     note.cancelled = nil
     return true
   end
-  local done = call('GET', keys.done(id))
-  if not done or entries.state_of_finished(done) == 'succeeded' then return false end
+  local done = retriable_outcome(id)
+  if not done then return false end
   local origin = singles.origin(done)
   singles.forget_outcome(id)
   if origin.unique and call('HEXISTS', keys.unique, origin.unique) == 0 then twins.take_key(id, origin.unique) end
