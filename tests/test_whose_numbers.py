@@ -20,9 +20,9 @@ def in_force(driver, name="api"):
     return view.numbers and view.numbers.count
 
 
-def submit_sharing(driver, name, spec, queue="q", streamed=False):
+def submit_sharing(driver, name, spec, queue="q", **options):
     """A batch that was given `spec` as its own limit."""
-    batch = NewBatch(f"id-{name}", name, "same", queue, "a", 0, DAY, streamed=streamed)
+    batch = NewBatch(f"id-{name}", name, "same", queue, "a", 0, DAY, **options)
     opened = driver.store.open_batch(batch, [pack(pack(Header(name, b'{"limits": 1}', {"limits": [1]}, [spec])))])
     place = {"id": opened.id, "writer": batch.id, "offset": 0}
     driver.store.report_batch(driver.append(place, route(spec, queue=queue), [(None, ())] * 3), "sealed")
