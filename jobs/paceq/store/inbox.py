@@ -95,7 +95,14 @@ class Inbox:
             topology.ask_sentinels(topology.master_of(client, self._link.prefix).connection_pool)
             self._asked = time.monotonic()
         key = f"{self._link.prefix}inbox:{self._name}"
-        return self._link.execute(client, "BLMPOP", _BLOCK, 1, key, "LEFT", "COUNT", 999)
+        try:
+            return self._link.execute(client, "BLMPOP", _BLOCK, 1, key, "LEFT", "COUNT", 999)
+        except Exception:
+            stop_in_fork(self.pid)
+            # A wake-up may have gone with the connection, even if the next try succeeds.
+            for topic in self._listeners.copy():
+                self.wake(topic)
+            raise
 
     def _receive(self) -> None:
         while True:
@@ -103,7 +110,7 @@ class Inbox:
                 popped = self._link.persist(self._pop, lambda: False)
                 topics = set(map(self._open, popped[1])) if popped else set()
             except Exception:
-                # The store is away, or was closed under this thread. A wake-up may have gone with the connection.
+                # The store is away, or was closed under this thread.
                 time.sleep(0.2)
                 topics = set(self._listeners.copy())
             stop_in_fork(self.pid)
