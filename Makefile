@@ -34,7 +34,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 chaos: .venv/.dev
-	$(BIN)/python tests/chaos.py
+	PYTHONPATH=tests/support $(BIN)/python tests/chaos/chaos.py
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks

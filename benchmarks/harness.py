@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests/support"))
 
 from servers import Proxy, Server, free_port, server_binary, wait_until  # noqa: E402
 from timing import busiest  # noqa: E402

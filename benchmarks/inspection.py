@@ -14,9 +14,9 @@ from types import SimpleNamespace
 import paceq
 from benchmarks.harness import PACEQ, process, row, spread, store, table, wait_until
 from paceq.inspection import Inspector
-from paceq.lease import describe
 from paceq.store import PAGE
-from paceq_cli.describe import overview
+from paceq.store.lease import describe
+from paceq_cli.render.describe import overview
 from servers import HOST, free_port
 
 PAGES = ["", "batches", "status?id=backlog", "jobs", "job?name=held", "limits", "limit?name=tenant", "workers"]

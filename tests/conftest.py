@@ -22,7 +22,7 @@ pytest_plugins = ["daemons", "released_lua"]
 # The files whose tests get the marker `core`, which `make test-oldest` and `make test-newest` select.
 CORE = [
     *["sending", "batches", "worker", "values", "signature", "readers", "exec_job", "http_job", "cron"],
-    *["link", "connect", "faults", "acl", "cli_run"],
+    *["connection", "connect", "faults", "acl", "cli_run"],
     *["dashboard", "django", "telemetry"],  # These use the extras.
 ]
 

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from paceq import values
+from paceq.batches.feed import BatchOptions
 from paceq.errors import InvalidInput
-from paceq.feed import BatchOptions
-from paceq.limit import check_name, parse_numbers
+from paceq.limits.limit import check_name, parse_numbers
 from paceq.units import parse_count, parse_duration
 
 _OPTIONS = (

@@ -11,7 +11,7 @@ import click
 
 if TYPE_CHECKING:
     from paceq import Broker
-    from paceq.store.local import Access
+    from paceq.store.local.server import Access
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,13 +10,13 @@ import msgspec
 from dramatiq import Actor
 
 from paceq import logs
-from paceq_cli.nocode import CommandSpec, Spec, build
+from paceq_cli.builtin_jobs import CommandSpec, Spec, build
 from paceq_worker import green
-from paceq_worker.runs.fingerprint import Fingerprint, digest_of_file
+from paceq_worker.runs.code.fingerprint import Fingerprint, digest_of_file
 from paceq_worker.runs.loop import new_queue
 from paceq_worker.runs.queued import Queued
 from paceq_worker.runs.sizing import DEFAULT_SLOTS
-from paceq_worker.supervisor import Settings, Supervisor
+from paceq_worker.supervisor.parent import Settings, Supervisor
 from paceq_worker.targets import load_job_with_files
 
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".pl", ".php", ".R", ".awk", ".jq", ".sql")

@@ -50,7 +50,7 @@ class _Commands(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[:1] == ["run"] and not ctx.resilient_parsing:
-            from paceq_worker.process import head_start
+            from paceq_worker.supervisor.process import head_start
 
             ctx.with_resource(head_start())
         return super().resolve_command(ctx, args)

@@ -11,15 +11,15 @@ from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 from paceq import Broker, InvalidInput, values
-from paceq.store.connect import redact
+from paceq.store.connection.urls import redact
 from paceq.units import plural
 from paceq_cli.readers import Source
+from paceq_worker.runs.code.fingerprint import Fingerprint, changed_part
+from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.fallback import Fallback
-from paceq_worker.runs.fingerprint import Fingerprint, changed_part
 from paceq_worker.runs.journal import Journal
+from paceq_worker.runs.journals import fallbacks_of, next_journal, open_journal, replace_earlier_runs
 from paceq_worker.runs.recovery import check_input, recover, start_anew
-from paceq_worker.runs.shelf import fallbacks_of, next_journal, open_journal, replace_earlier_runs
-from paceq_worker.runs.terminal import say
 
 Mode = Literal["--resume", "--keep-results", "--retry-failed", "--restart"] | None
 _FLAGS = ("--resume", "--keep-results", "--retry-failed", "--restart")

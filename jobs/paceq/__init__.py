@@ -8,7 +8,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paceq.batch import Batch
+from paceq.batches.handle import Batch
 from paceq.broker import Broker
 from paceq.context import current
 from paceq.errors import (
@@ -29,8 +29,8 @@ from paceq.errors import (
     WouldDeadlock,
 )
 from paceq.jobs import Job, job
-from paceq.limit import Limit
-from paceq.middleware import RateLimit
+from paceq.limits.limit import Limit
+from paceq.options.middleware import RateLimit
 from paceq.outcome import Error, Outcome
 from paceq.results import ResultBackend, result
 

@@ -24,7 +24,7 @@ from paceq.inspection.single import status
 from paceq.results import Awaited
 from paceq.store import Store
 from paceq.store.inbox import SLOW_LOOK
-from paceq.waits import Wait
+from paceq.store.waits import Wait
 
 T = TypeVar("T")
 

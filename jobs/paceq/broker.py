@@ -13,19 +13,19 @@ from dramatiq.common import q_name
 from dramatiq.errors import QueueJoinTimeout
 from dramatiq.middleware import default_middleware
 
-from paceq import messages, notes
-from paceq.call_options import FOLLOW_UPS
 from paceq.context import running
 from paceq.errors import BacklogFull, InvalidInput
-from paceq.middleware import RateLimit
-from paceq.policy import KEEP_FAILED, Policy, parse_when_full
+from paceq.options.call import FOLLOW_UPS
+from paceq.options.middleware import RateLimit
+from paceq.options.policy import KEEP_FAILED, Policy, parse_when_full
 from paceq.results import ResultBackend
-from paceq.signature import Signature
 from paceq.store import Store, pack
-from paceq.store.connect import Client
+from paceq.store.connection.urls import Client
 from paceq.store.records import Entry, Route, Send
+from paceq.store.waits import Wait
 from paceq.units import is_amount
-from paceq.waits import Wait
+from paceq.values import messages, notes
+from paceq.values.signature import Signature
 
 # Jobs declared with no broker of their own, by name. They follow whichever broker is the global one.
 followers: dict[str, Actor[Any, Any]] = {}
@@ -261,7 +261,7 @@ class Broker(dramatiq.Broker):
             time.sleep(interval / 1000)
 
     def close(self) -> None:
-        from paceq.acquire import close_desks
+        from paceq.limits.acquire import close_desks
 
         close_desks(self.store)
         self.store.close()

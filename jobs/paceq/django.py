@@ -27,10 +27,11 @@ from django.db import connections
 from dramatiq.middleware import Shutdown, TimeLimitExceeded
 
 import paceq
-from paceq import messages, refusals
-from paceq.annotations import signature_of
 from paceq.broker import current_broker
 from paceq.store import views
+from paceq.values import messages
+from paceq.values.annotations import signature_of
+from paceq_worker.calls import refusals
 
 _PACKAGE = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
 base, exceptions, signals = (import_module(f"{_PACKAGE}.{name}") for name in ("base", "exceptions", "signals"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from dramatiq.errors import BrokerConnectionError
 
 if TYPE_CHECKING:
-    from paceq.limit import Limit
+    from paceq.limits.limit import Limit
     from paceq.outcome import Outcome
 
 

@@ -13,14 +13,15 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 import dramatiq
 from dramatiq import Message
 
-from paceq import call_options, messages, notes
-from paceq.batch import Batch, submit
+from paceq.batches.feed import BatchOptions
+from paceq.batches.handle import Batch, submit
+from paceq.batches.stream import WINDOW, map_values
 from paceq.broker import Broker, current_broker, followers
 from paceq.errors import InvalidInput
-from paceq.feed import BatchOptions
-from paceq.naming import job_name
-from paceq.signature import Signature
-from paceq.stream import WINDOW, map_values
+from paceq.options import call
+from paceq.options.naming import job_name
+from paceq.values import messages, notes
+from paceq.values.signature import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,8 +57,8 @@ class Job(dramatiq.Actor[P, R]):
     def message_with_options(
         self, *, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, **options: Any
     ) -> Message[R]:
-        call_options.check_names(options, self.broker.actor_options)
-        queue = call_options.check_queue(options.pop("queue_name", None) or self.queue_name)
+        call.check_names(options, self.broker.actor_options)
+        queue = call.check_queue(options.pop("queue_name", None) or self.queue_name)
         if noted := self.signature.check(args, kwargs or {}, partial=True):
             options[notes.OPTION] = noted
         return super().message_with_options(args=args, kwargs=kwargs, **options).copy(queue_name=queue)
@@ -167,9 +168,9 @@ class Job(dramatiq.Actor[P, R]):
 
         >>> points = [point async for point in lookup.amap(addresses)]
         """
-        from paceq import abatch
+        from paceq.batches import asyncio_driver
 
-        return abatch.map_values(self, items, window, return_exceptions, options)
+        return asyncio_driver.map_values(self, items, window, return_exceptions, options)
 
     async def asubmit(
         self,
@@ -180,9 +181,9 @@ class Job(dramatiq.Actor[P, R]):
         **options: Unpack[BatchOptions],
     ) -> Batch:
         """`submit` for asyncio, over a sync or an async iterable."""
-        from paceq import abatch
+        from paceq.batches import asyncio_driver
 
-        return await abatch.submit(self, items, name, on_done, options)
+        return await asyncio_driver.submit(self, items, name, on_done, options)
 
 
 class _Decorator(Protocol):
@@ -222,7 +223,7 @@ def job(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     broker = broker or current_broker()
     known = {"actor_name", "queue_name", "priority", *broker.actor_options}
     if name := min(options.keys() - known, default=None):
-        close = "actor_name" if name == "name" else call_options.closest_option(name, known)
+        close = "actor_name" if name == "name" else call.closest_option(name, known)
         remedy = f"did you mean {close}?" if close else "if a middleware defines it, add that to the broker first"
         raise InvalidInput(f"{name} is not an option of a job; {remedy}")
     return dramatiq.actor(actor_class=make, broker=broker, **options)(fn)

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from dramatiq import Message, results
 from dramatiq.results.backend import DEFAULT_TIMEOUT
 
-from paceq import messages, values
+from paceq import values
 from paceq.context import refuse_to_wait_in_import, running
 from paceq.errors import Expired, InvalidInput, JobFailed, NotFound, PaceqError
 from paceq.outcome import Outcome
-from paceq.signature import Signature
 from paceq.store import Patience, forever
 from paceq.store.records import Finished, Result
+from paceq.store.waits import Wait
 from paceq.units import parse_timeout
-from paceq.waits import Wait
+from paceq.values import messages
+from paceq.values.signature import Signature
 
 if TYPE_CHECKING:
     from paceq.broker import Broker

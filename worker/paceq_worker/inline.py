@@ -12,23 +12,23 @@ from typing import Any, Self
 import msgspec
 from dramatiq import Actor
 
-from paceq.abatch import DrivenFeed
-from paceq.acquire import held
+from paceq.batches.asyncio_driver import DrivenFeed
+from paceq.batches.feed import BatchOptions
+from paceq.batches.inputs import check_items
 from paceq.broker import Broker
 from paceq.context import refuse_to_wait_in_job
 from paceq.errors import JobFailed, PaceqError
-from paceq.feed import BatchOptions
-from paceq.inputs import check_items
-from paceq.lease import Claim
-from paceq.limit import Limit, check_cost
+from paceq.limits.acquire import held
+from paceq.limits.limit import Limit, check_cost
 from paceq.results import outcome_of
 from paceq.store import Store
+from paceq.store.lease import Claim
 from paceq.store.records import Entry, Grant, Header, Result, Route
-from paceq_worker import verdict
-from paceq_worker.attempt import Attempt
+from paceq_worker.execution import endings
+from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.plan import Plan
+from paceq_worker.execution.runner import Runner
 from paceq_worker.outcomes import Outcomes
-from paceq_worker.plan import Plan
-from paceq_worker.runner import Runner
 
 _MOST_TRIES = 100  # with no backoff, a job that is always retried or throttled would spin
 
@@ -60,9 +60,9 @@ class Inline(Runner):
     def replacements(self) -> dict[str, Any]:
         """What would otherwise read the fleet, or use a thread that a test's transaction does not reach."""
         return {
-            "paceq.batch.Feed": _Feed,
+            "paceq.batches.handle.Feed": _Feed,
             "paceq.jobs.map_values": _map,
-            "paceq.acquire.Acquisition": _Acquisition,
+            "paceq.limits.acquire.Acquisition": _Acquisition,
             "paceq.store.views.job": Outcomes.view_job,
             "paceq.store.views.entry": Outcomes.view_entry,
             "paceq.store.views.batch": Outcomes.view_batch,
@@ -87,7 +87,7 @@ class Inline(Runner):
             if report is None or report.verdict in ("succeeded", "failed"):
                 break
             if tries == _MOST_TRIES:
-                verdict.reject(attempt, error or PaceqError(f"it put itself back {tries} times"))
+                endings.reject(attempt, error or PaceqError(f"it put itself back {tries} times"))
                 break
             if report.verdict == "retry":
                 entry = _decode(attempt.blobs[0], type=Entry)

@@ -32,7 +32,7 @@ from paceq.store.records import (
     Send,
 )
 from paceq.store.views import BatchView, JobView
-from paceq_worker.attempt import Attempt
+from paceq_worker.execution.attempt import Attempt
 
 if TYPE_CHECKING:
     from paceq_worker.inline import Inline

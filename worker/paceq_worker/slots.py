@@ -9,19 +9,19 @@ from typing import Any
 from dramatiq.middleware import Shutdown
 
 from paceq.broker import Broker
-from paceq.lease import Claim, Lease, describe
-from paceq.outgoing import Outgoing
 from paceq.store import PAGE
+from paceq.store.lease import Claim, Lease, describe
+from paceq.store.outgoing import Outgoing
 from paceq.store.records import Header, Report, Run, WorkerInfo
-from paceq_worker import offspring
-from paceq_worker.attempt import Attempt
-from paceq_worker.deadlocks import Deadlocks
-from paceq_worker.measures import Meter
-from paceq_worker.plan import Plan
-from paceq_worker.runner import Runner
-from paceq_worker.scheduler import Scheduler
-from paceq_worker.verdict import Cancelled
-from paceq_worker.watchdog import Watchdog
+from paceq_worker.execution import offspring
+from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.endings import Cancelled
+from paceq_worker.execution.plan import Plan
+from paceq_worker.execution.runner import Runner
+from paceq_worker.execution.watchdog import Watchdog
+from paceq_worker.services.deadlocks import Deadlocks
+from paceq_worker.services.measures import Meter
+from paceq_worker.services.scheduler import Scheduler
 
 log = logging.getLogger("paceq.worker")
 

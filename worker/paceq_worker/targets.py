@@ -20,7 +20,7 @@ from paceq.broker import Broker, current_broker
 from paceq.context import importing
 from paceq.errors import InvalidInput, StoreError
 from paceq.jobs import job
-from paceq.naming import ASIDE, job_name, module_name
+from paceq.options.naming import ASIDE, job_name, module_name
 
 _OURS = (__file__, importlib.__file__, importlib.util.__file__)
 

@@ -13,9 +13,9 @@ from paceq import logs
 from paceq.broker import Broker, current_broker
 from paceq.units import parse_count
 from paceq_worker import green
-from paceq_worker.channel import SHUTDOWN_TIMEOUT
-from paceq_worker.databases import look_after_django
+from paceq_worker.services.databases import look_after_django
 from paceq_worker.slots import Slots
+from paceq_worker.supervisor.channel import SHUTDOWN_TIMEOUT
 
 log = logging.getLogger("paceq.worker")
 

@@ -10,10 +10,10 @@ from paceq.results import missing
 from paceq.store.records import Action
 from paceq.units import plural
 from paceq_cli.common import open_broker, store_options
+from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import JournalError, read_state
+from paceq_worker.runs.journals import find_journal
 from paceq_worker.runs.recovery import drop_batch
-from paceq_worker.runs.shelf import find_journal
-from paceq_worker.runs.terminal import say
 
 
 @click.command()

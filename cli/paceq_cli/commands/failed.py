@@ -50,8 +50,8 @@ def list_(actor: str | None, since: float | None, count: int, brief: bool, in_js
     """
     from paceq.inspection import Inspector
     from paceq.units import plural
-    from paceq_cli.describe import moment
-    from paceq_cli.text import as_json, cell, indented
+    from paceq_cli.render.describe import moment
+    from paceq_cli.render.text import as_json, cell, indented
 
     page = Inspector(open_broker()).failed(actor, since, count)
     for job in page.jobs:

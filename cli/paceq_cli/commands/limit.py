@@ -17,8 +17,8 @@ def _change(name: str, key: str | None, **change: Any) -> None:
     """Apply a change and show what is now in force. It is kept even if it looks mistaken: code may come to use it."""
     from paceq.errors import InvalidInput
     from paceq.inspection import Inspector
-    from paceq.limit import check_name, key_text
-    from paceq_cli import describe
+    from paceq.limits.limit import check_name, key_text
+    from paceq_cli.render import describe
 
     check_name(name, "the limit's name")
     inspector = Inspector(open_broker())
@@ -62,8 +62,8 @@ def list_(in_json: bool) -> None:
       paceq limit list
     """
     from paceq.inspection import Inspector
-    from paceq_cli import describe
-    from paceq_cli.text import as_json
+    from paceq_cli.render import describe
+    from paceq_cli.render.text import as_json
 
     if found := Inspector(open_broker()).limits():
         click.echo("\n".join(map(as_json, found) if in_json else describe.limits(found, reasons=True)))
@@ -83,7 +83,7 @@ def set_(name: str, key: str | None, rate: str | None, burst: str | None, concur
     Example:
       paceq limit set tenant --key acme --concurrency 10
     """
-    from paceq.limit import parse_numbers
+    from paceq.limits.limit import parse_numbers
 
     if rate is None and burst is None and concurrency is None:
         raise click.UsageError("nothing to set; give --rate, --burst or --concurrency")

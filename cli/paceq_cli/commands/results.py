@@ -10,13 +10,13 @@ from paceq import Batch
 from paceq_cli.common import Exit, open_broker, store_options
 from paceq_cli.streams import is_terminal, stop_on_signals
 from paceq_cli.writers import Output, open_output, output_options
+from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.summary import Tally
+from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import Journal, read_state
-from paceq_worker.runs.progress import Meter
+from paceq_worker.runs.journals import find_journal
 from paceq_worker.runs.recovery import recover
 from paceq_worker.runs.row import Row, rows_of
-from paceq_worker.runs.shelf import find_journal
-from paceq_worker.runs.summary import Tally
-from paceq_worker.runs.terminal import say
 
 _TICK = 0.25
 

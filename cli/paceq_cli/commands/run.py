@@ -10,26 +10,26 @@ from typing import Any
 import click
 
 from paceq import Broker, InvalidInput, PaceqError, StoreError
-from paceq.feed import BatchOptions
-from paceq.limit import parse_numbers
-from paceq.stream import WINDOW
+from paceq.batches.feed import BatchOptions
+from paceq.batches.stream import WINDOW
+from paceq.limits.limit import parse_numbers
 from paceq.units import parse_count, parse_duration
 from paceq_cli.batch_options import batch_options
+from paceq_cli.builtin_jobs import nocode_options, spec_from_options
 from paceq_cli.common import Exit, store_options
 from paceq_cli.completion import complete_job
 from paceq_cli.launch import Launch
-from paceq_cli.nocode import nocode_options, spec_from_options
 from paceq_cli.readers import Source, input_options
 from paceq_cli.resuming import Input, Mode, command_with, items_for, journal_for, open_input
 from paceq_cli.streams import STOP_SIGNALS, divert_prints, is_terminal, stop_on_signals
 from paceq_cli.writers import Output, open_output, output_options
+from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import Journal, JournalError
+from paceq_worker.runs.journals import outputs_of_whole_runs, replace_earlier_runs
 from paceq_worker.runs.loop import Run, identity_of
-from paceq_worker.runs.progress import Meter
 from paceq_worker.runs.recovery import InputChanged
-from paceq_worker.runs.shelf import outputs_of_whole_runs, replace_earlier_runs
 from paceq_worker.runs.sizing import bound_of
-from paceq_worker.runs.terminal import say
 
 
 @click.command()

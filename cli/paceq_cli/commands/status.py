@@ -51,8 +51,8 @@ def status(id: str | None, in_json: bool, live: bool) -> None:
 
 def _look_at_run(inspector: Callable[[], Inspector], id: str, in_json: bool) -> tuple[str, bool] | None:
     from paceq import NotFound
-    from paceq_cli.text import as_json
-    from paceq_worker.runs.shelf import find_journal
+    from paceq_cli.render.text import as_json
+    from paceq_worker.runs.journals import find_journal
     from paceq_worker.runs.status import run_status
 
     if not (journal := find_journal(id)):
@@ -67,8 +67,8 @@ def _look_at_run(inspector: Callable[[], Inspector], id: str, in_json: bool) -> 
 
 def _look(inspector: Inspector, id: str | None, in_json: bool) -> tuple[str, bool]:
     from paceq.inspection import BatchStatus, Overview
-    from paceq_cli import describe
-    from paceq_cli.text import as_json
+    from paceq_cli.render import describe
+    from paceq_cli.render.text import as_json
 
     found = inspector.overview() if id is None else inspector.find(id)
     if isinstance(found, Overview):

@@ -9,8 +9,8 @@ from itertools import islice
 import click
 
 from paceq import InvalidInput
-from paceq.batch import submit as submit_batch
-from paceq.feed import BatchOptions
+from paceq.batches.feed import BatchOptions
+from paceq.batches.handle import submit as submit_batch
 from paceq_cli.batch_options import batch_options
 from paceq_cli.commands.results import report, write_batch
 from paceq_cli.common import store_options
@@ -18,8 +18,8 @@ from paceq_cli.completion import complete_job
 from paceq_cli.readers import Source, input_options
 from paceq_cli.streams import divert_prints, is_terminal, stop_on_signals
 from paceq_cli.writers import open_output, output_options
-from paceq_worker.runs.progress import Meter
-from paceq_worker.runs.terminal import say
+from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.terminal import say
 from paceq_worker.targets import load_job
 
 

@@ -13,7 +13,7 @@ from paceq import logs
 from paceq.errors import InvalidInput
 from paceq.units import parse_count, parse_duration
 from paceq_cli.common import Exit, store_options
-from paceq_worker.supervisor import Settings, Supervisor
+from paceq_worker.supervisor.parent import Settings, Supervisor
 
 log = logging.getLogger("paceq.worker")
 
@@ -99,7 +99,7 @@ def worker(
 
     with ExitStack() as stack:
         if health is not None:
-            from paceq_worker.health import serve_probes
+            from paceq_worker.supervisor.health import serve_probes
 
             probes = {"/livez": lambda: supervisor.is_live, "/readyz": lambda: supervisor.is_ready}
             log.info("Serving /livez and /readyz on port %d", stack.enter_context(serve_probes(health, probes)))

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from paceq.errors import EncodeError, InvalidInput
-from paceq.values import encode
+from paceq.values.codec import encode
 from paceq_cli.paths import extension, names_descriptor
 from paceq_cli.readers.delimited import delimited_records
 from paceq_cli.readers.json_items import array_items, jsonl_items

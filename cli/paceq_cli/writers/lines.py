@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from paceq.values import canonical, decode
+from paceq.values.codec import canonical, decode
 from paceq_worker.runs.row import Row
 
 _SUCCESS = b'{"index": %d, "item": %b, "ok": true, "value": %b, "attempts": %d}\n'

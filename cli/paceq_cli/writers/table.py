@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import msgspec
 
-from paceq.values import canonical, decode
+from paceq.values.codec import canonical, decode
 from paceq_worker.runs.row import Row
 
 # Values whose keys are data, such as word counts, would otherwise make every row as wide as all rows together.

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from paceq.context import INTERRUPTIBLE, running
 from paceq.forks import stop_in_fork
-from paceq.store import topology
-from paceq.store.connect import Client
-from paceq.store.link import Link
+from paceq.store.connection import topology
+from paceq.store.connection.connection import Link
+from paceq.store.connection.urls import Client
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ import msgspec
 
 from paceq.context import running
 from paceq.errors import StoreError, StoreFull
+from paceq.store.connection.connection import ALWAYS_FITS, Link, Patience
 from paceq.store.inbox import Inbox
-from paceq.store.link import ALWAYS_FITS, Link, Patience
 from paceq.store.records import (
     Action,
     Cause,

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Raw, Struct, msgpack
 
 from paceq.outcome import Error
-from paceq.store.link import Link
+from paceq.store.connection.connection import Link
 from paceq.store.records import Entry, Finished, LimitSpec, Numbers, Record, WorkerInfo
 
 T = TypeVar("T")

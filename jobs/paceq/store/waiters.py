@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from paceq.store.link import Link
+from paceq.store.connection.connection import Link
 
 _STEP = 250
 

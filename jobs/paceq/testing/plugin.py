@@ -9,7 +9,7 @@ import pytest
 import paceq
 from paceq.broker import current_broker
 from paceq.store import Store
-from paceq.store.local import open_local
+from paceq.store.local.server import open_local
 from paceq.testing import inline, redirect
 
 

@@ -9,25 +9,25 @@ import dramatiq
 from dramatiq import Actor
 
 from paceq import Broker, InvalidInput, JobFailed, Outcome, PaceqError, job, values
+from paceq.batches.feed import BatchOptions
+from paceq.batches.inputs import check_items
+from paceq.batches.stream import WINDOW
 from paceq.context import refuse_to_wait_in_job, running
-from paceq.feed import BatchOptions
-from paceq.inputs import check_items
-from paceq.limit import check_name, parse_numbers
+from paceq.limits.limit import check_name, parse_numbers
 from paceq.outcome import CANCELLED
-from paceq.signature import Signature
-from paceq.stream import WINDOW
 from paceq.units import plural
-from paceq_worker.runs.fingerprint import changed_part, with_known_state, without_state
+from paceq.values.signature import Signature
+from paceq_worker.runs.code.fingerprint import changed_part, with_known_state, without_state
+from paceq_worker.runs.code.reach import fingerprint_of
+from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import Journal, JournalError
+from paceq_worker.runs.journals import open_journal
 from paceq_worker.runs.loop import Run, identity_of, new_queue
-from paceq_worker.runs.progress import Meter
 from paceq_worker.runs.queued import Queued, noting_sends
-from paceq_worker.runs.reach import fingerprint_of
 from paceq_worker.runs.recovery import InputChanged, recover, start_anew
 from paceq_worker.runs.row import Row
-from paceq_worker.runs.shelf import open_journal
 from paceq_worker.runs.sizing import DEFAULT_SLOTS, bound_of
-from paceq_worker.runs.terminal import say
 from paceq_worker.worker import Worker
 
 R = TypeVar("R")

@@ -7,7 +7,7 @@ from typing import Any
 
 from paceq.errors import EncodeError
 from paceq.units import plural
-from paceq_worker.runs.fingerprint import changed_part
+from paceq_worker.runs.code.fingerprint import changed_part
 from paceq_worker.runs.journal import Journal
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from paceq.errors import InvalidInput, StoreError
 from paceq.outcome import CANCELLED, Error
-from paceq.store.directory import prepare_directory
+from paceq.store.local.directory import prepare_directory
 from paceq_worker.runs.row import Row
 
 FORMAT = 1

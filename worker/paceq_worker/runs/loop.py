@@ -11,17 +11,17 @@ from typing import Any, Protocol
 
 from dramatiq import Actor
 
+from paceq.batches.feed import BatchOptions, Feed
+from paceq.batches.inputs import is_tied_to_caller
+from paceq.batches.stream import Stream
 from paceq.broker import Broker
 from paceq.errors import PaceqError, StoreError
-from paceq.feed import BatchOptions, Feed
-from paceq.inputs import is_tied_to_caller
-from paceq.policy import DAY
-from paceq.stream import Stream
+from paceq.options.policy import DAY
+from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.summary import Tally
 from paceq_worker.runs.journal import PAGE_BYTES, Journal
-from paceq_worker.runs.progress import Meter
 from paceq_worker.runs.recovery import earlier_outcome
 from paceq_worker.runs.row import Row, rows_of
-from paceq_worker.runs.summary import Tally
 
 _ORPHANED = 7 * DAY  # how long the batch of a killed run waits for a resume
 _TICK = 0.1
@@ -199,7 +199,7 @@ class Run:
         self._meter.show(progress, total, self._seen - stream.read, held_by)
 
     def _note_auto_level(self) -> None:
-        from paceq_worker.runs.causes import auto_level
+        from paceq_worker.runs.display.causes import auto_level
 
         self.found_concurrency = auto_level(self._broker, self._auto) or self.found_concurrency
         self._auto_due = time.monotonic() + 0.5

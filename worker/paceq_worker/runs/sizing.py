@@ -1,6 +1,6 @@
 """How many slots a run's workers need."""
 
-from paceq.policy import Policy
+from paceq.options.policy import Policy
 from paceq.store.records import Numbers
 
 DEFAULT_SLOTS = 16

@@ -6,8 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from paceq.logs import printable
+from paceq_worker.runs.display.summary import Tally
 from paceq_worker.runs.journal import Journal, read_state
-from paceq_worker.runs.summary import Tally
 
 
 class RunStatus(Struct):

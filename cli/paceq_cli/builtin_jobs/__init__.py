@@ -1,0 +1,38 @@
+"""The two ready-made jobs of `paceq run`: `--http` and `--exec`."""
+
+import resource
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import paceq
+from paceq_cli.builtin_jobs.options import nocode_options, spec_from_options
+from paceq_cli.builtin_jobs.specs import CommandSpec, HttpSpec, Spec
+
+__all__ = ["CommandSpec", "HttpSpec", "Spec", "build", "nocode_options", "spec_from_options"]
+
+
+def build(spec: Spec) -> Any:
+    """The job for `spec`. The command and each of its workers build their own."""
+    if isinstance(spec, HttpSpec):
+        return paceq.job(_call, actor_name="paceq.http", setup=partial(_open, spec))
+    return paceq.job(_call, actor_name="paceq.exec", setup=partial(_open, spec), max_retries=0)
+
+
+async def _call(item: Any) -> Any:
+    return await paceq.current().resource(item)
+
+
+def _open(spec: Spec) -> Any:
+    # Each running item holds a socket or two pipes, and the usual 256 or 1,024 open files would cap -j.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    # Imported here, so that only a worker pays for loading aiohttp.
+    if isinstance(spec, HttpSpec):
+        from paceq_cli.builtin_jobs.http.client import open_client
+
+        return open_client(spec)
+    from paceq_cli.builtin_jobs.exec.command import open_runner
+
+    return open_runner(spec)

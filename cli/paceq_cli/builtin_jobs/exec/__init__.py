@@ -1,0 +1,1 @@
+"""The job behind `--exec`: one command per item."""

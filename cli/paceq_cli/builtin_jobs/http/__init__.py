@@ -1,0 +1,1 @@
+"""The job behind `--http`: one request per item."""

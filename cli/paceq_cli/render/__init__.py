@@ -1,0 +1,1 @@
+"""Turning what an inspection returns into text for a terminal."""

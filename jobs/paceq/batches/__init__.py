@@ -1,0 +1,1 @@
+"""Batches: many items of one job, stored in chunks and collected in input order."""

@@ -1,0 +1,1 @@
+"""Reaching the server that holds a namespace, and calling scripts on it."""

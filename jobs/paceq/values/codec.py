@@ -1,0 +1,322 @@
+"""The one table by which items and values become JSON. `paceq.values.restore` reads it backwards."""
+
+import dataclasses
+import enum
+import json
+import re
+import reprlib
+import sys
+from binascii import b2a_base64
+from collections.abc import Mapping, Sequence, Set, ValuesView
+from datetime import date, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from math import isfinite, isnan
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from paceq.errors import EncodeError, InvalidInput
+
+MAX_BYTES = 16 * 1024 * 1024
+MAX_DEPTH = 100
+MAX_DIGITS = 4000  # Python and msgspec refuse to read a number of more than 4,300 characters.
+
+_INT_BOUND = 10**MAX_DIGITS
+_TOO_LARGE = f"its JSON is larger than {MAX_BYTES >> 20} MiB; store it elsewhere and pass a path or URL"
+_MASKED_SECRET = re.compile(r"Secret\w*\(b?'\*{10}'\)")
+
+# JSON has no NaN or infinity, so they travel as text. One letter is written as an escape, which msgspec never does for
+# real text. That lets `decode` tell the float from the word, while every other JSON reader sees the word.
+_ESCAPED = {"NaN": rb'"\u004eaN"', "Infinity": rb'"\u0049nfinity"', "-Infinity": rb'"-\u0049nfinity"'}
+_ESCAPE = rb"\u004"
+_BACKSLASH = _ESCAPE[0]  # Looking for one byte first is several times quicker than looking for five.
+
+_dump = msgspec.json.Encoder().encode
+_load = msgspec.json.Decoder().decode
+_repr = reprlib.Repr()
+_repr.maxlevel, _repr.maxstring, _repr.maxother = 3, 80, 200
+
+
+def encode(value: Any) -> bytes:
+    """Return `value` as one line of UTF-8 JSON that `decode` can read, or raise `EncodeError`.
+
+    >>> encode({"day": date(2024, 2, 29), "score": 0.5})
+    b'{"day":"2024-02-29","score":0.5}'
+    """
+    try:
+        kind = type(value)
+        is_ready = kind is str or (kind is dict and is_flat(value))
+        data = _dump(value if is_ready else _walk(value, MAX_DEPTH, [MAX_BYTES]))
+        if len(data) > MAX_BYTES:
+            raise EncodeError(_TOO_LARGE)
+    except Exception as error:
+        raise EncodeError(f"cannot encode {brief(value)}: {reason(error)}") from error
+    return data
+
+
+def decode(data: bytes) -> Any:
+    """Return plain JSON: dicts, lists, strings, numbers, booleans and None. Raises `InvalidInput` for anything else."""
+    try:
+        if _BACKSLASH not in data or _ESCAPE not in data:
+            return _load(data)
+        value, spelled = _load(data), data
+        for word, escaped in _ESCAPED.items():
+            spelled = spelled.replace(escaped, word.encode())
+        return value if spelled == data else json.loads(spelled)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise InvalidInput(f"cannot decode {brief(data)}: {error}") from error
+
+
+def canonical(data: bytes) -> bytes:
+    """Return stored JSON as it is shown and compared: NaN is the text "NaN", and no notes follow it."""
+    if _BACKSLASH in data and _ESCAPE in data:
+        for word, escaped in _ESCAPED.items():
+            data = data.replace(escaped, b'"%b"' % word.encode())
+    return data.rstrip()
+
+
+def strict(value: Any) -> Any:
+    """Return `value` as an output file has it: plain JSON in which NaN and the infinities are text."""
+    return _load(encode(value))
+
+
+def plain(value: Any) -> Any:
+    """Return `value` as it would arrive with no annotation."""
+    return decode(encode(value))
+
+
+def brief(value: Any) -> str:
+    """Return a repr for an error message: short, encodable, and there even if the value's own repr raises."""
+    try:
+        return _clip(_repr.repr(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def reason(error: BaseException | None) -> str:
+    """Return an exception's message, with the guarantees of `brief`."""
+    try:
+        return _clip(str(error) or type(error).__name__)
+    except Exception:
+        return type(error).__name__
+
+
+def encodable(text: str) -> str:
+    """Return `text` with any lone surrogate escaped, since UTF-8 has no form for one."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _clip(text: str) -> str:
+    return encodable(text if len(text) <= 400 else text[:400] + "...")
+
+
+def is_flat(row: dict[Any, Any]) -> bool:
+    """Whether this is a small dict of plain scalars, the commonest item, which needs no copy."""
+    if len(row) > 16:
+        return False
+    for key in row:
+        member = row[key]
+        kind = type(member)
+        if type(key) is not str or not (
+            kind is str
+            or (kind is int and member.bit_length() <= 64)
+            or (kind is float and isfinite(member))
+            or kind is bool
+            or member is None
+        ):
+            return False
+    return True
+
+
+def _walk(value: Any, depth: int, room: list[int]) -> Any:
+    """Copy `value` as plain JSON.
+
+    msgspec is given nothing else, since it writes NaN as null and repeats keys without a word. `room` counts down
+    a lower bound of the bytes, so that a list which holds one big value a million times is refused before it is built.
+    """
+    kind = type(value)
+    if kind is int:
+        if value.bit_length() > 64:
+            if abs(value) >= _INT_BOUND:
+                raise EncodeError(f"an integer has more than {MAX_DIGITS} digits; pass it as text, with hex()")
+            _spend(room, value.bit_length() // 4)
+        return value
+    if value is None or kind is bool:
+        return value
+    if kind is float:
+        if isfinite(value):
+            return value
+        return msgspec.Raw(_ESCAPED["NaN" if isnan(value) else "Infinity" if value > 0 else "-Infinity"])
+    if kind is str:
+        _spend(room, len(value))
+        return value
+    if kind is not dict and kind is not list and kind is not tuple:
+        return _convert(value, depth, room)
+
+    if not depth:
+        raise EncodeError(f"it contains itself, or is nested more than {MAX_DEPTH} deep")
+    room[0] -= 2 * len(value)
+    if room[0] < 0:
+        raise EncodeError(_TOO_LARGE)
+    size = 0
+    # The commonest members are handled in line: a call for each would double the cost of a small job.
+    copy: Any
+    if kind is dict:
+        copy = {}
+        for key, member in value.items():
+            if type(key) is not str:
+                key = _key(key, room)
+            size += len(key)
+            if type(member) is str:
+                size += len(member)
+            elif type(member) is not int or member.bit_length() > 64:
+                member = _walk(member, depth - 1, room)
+            copy[key] = member
+        if len(copy) != len(value):
+            raise EncodeError("two of its keys are the same once written as text")
+    else:
+        copy = []
+        for member in value:
+            if type(member) is str:
+                size += len(member)
+            elif type(member) is not int or member.bit_length() > 64:
+                member = _walk(member, depth - 1, room)
+            copy.append(member)
+    if size:
+        _spend(room, size)
+    return copy
+
+
+def _spend(room: list[int], size: int) -> None:
+    room[0] -= size
+    if room[0] < 0:
+        raise EncodeError(_TOO_LARGE)
+
+
+def _key(key: Any, room: list[int]) -> str:
+    key = _walk(key, MAX_DEPTH, room.copy())
+    if type(key) is str:
+        return key
+    text = canonical(_dump(key)).decode()
+    return text.strip('"') if type(key) is msgspec.Raw else text
+
+
+def _convert(value: Any, depth: int, room: list[int]) -> Any:
+    if not isinstance(value, set | frozenset):
+        return _walk(simplify(value), depth, room)
+    # Sorted, because the order of a set differs between processes and equal items must have equal bytes.
+    members = _walk(list(value), depth, room)
+    try:
+        return sorted(members)
+    except TypeError:
+        return sorted(members, key=lambda member: canonical(_dump(member)))
+
+
+def simplify(value: Any) -> Any:
+    """The table: return something one step nearer to JSON."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    # Nothing is imported here: whoever holds such a value has loaded its library.
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
+        return _from_numpy(value, numpy)
+    if pandas := sys.modules.get("pandas"):
+        if value is pandas.NA or value is pandas.NaT:
+            return None
+        if isinstance(value, pandas.DataFrame | pandas.Series):
+            return _from_pandas(value)
+        if isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
+            return _listed(value)
+        if isinstance(value, pandas.Period | pandas.Interval):
+            return str(value)
+    match value:
+        case enum.Enum():
+            return value.value
+        case str():
+            return str.__str__(value)
+        case int():
+            return int(value)
+        case float():
+            return float(value)
+        case date() | time():
+            return value.isoformat()
+        case timedelta():
+            return msgspec.to_builtins(timedelta(value.days, value.seconds, value.microseconds))
+        case Decimal() | Fraction() | UUID() | PurePath():
+            return str(value)
+        case bytes() | bytearray() | memoryview():
+            if len(value) > MAX_BYTES:
+                raise EncodeError(_TOO_LARGE)
+            return b2a_base64(bytes(value), newline=False).decode()
+        case Mapping():
+            return dict(value)
+        case Sequence() | Set() | ValuesView():
+            return _listed(value)
+    if is_model(kind):
+        fields = value.model_dump(mode="json", round_trip=True)
+        if "*" * 10 in repr(fields) and _MASKED_SECRET.search(repr(value.model_dump())):
+            raise EncodeError("it holds a secret, which would arrive as asterisks; let the job read the secret itself")
+        return fields
+    if is_struct(kind):
+        return msgspec.to_builtins(value, enc_hook=simplify)
+    raise EncodeError(f"type {kind.__name__} has no JSON form; use a dict, list, string, number or dataclass")
+
+
+def is_model(kind: type) -> bool:
+    """Whether this is a pydantic model's class."""
+    return hasattr(kind, "__pydantic_validator__") and hasattr(kind, "model_dump")
+
+
+def is_struct(kind: type) -> bool:
+    """Whether this is a msgspec or attrs class, which msgspec converts both ways."""
+    return issubclass(kind, msgspec.Struct) or hasattr(kind, "__attrs_attrs__")
+
+
+def _listed(values: Any) -> list[Any]:
+    if 2 * len(values) > MAX_BYTES:
+        raise EncodeError(_TOO_LARGE)
+    return list(values)
+
+
+def _from_numpy(value: Any, numpy: Any) -> Any:
+    if 2 * value.size > MAX_BYTES:
+        raise EncodeError(_TOO_LARGE)
+    code = value.dtype.kind
+    if isinstance(value, numpy.ndarray):
+        if code not in "mMV":
+            return value.tolist()
+        # `tolist` would turn times in nanoseconds into bare integers.
+        return list(value) if value.ndim else value[()]
+    if code in "mM" and numpy.isnat(value):
+        return None
+    if code == "M":
+        return str(value)
+    if code == "m":
+        return value.astype("timedelta64[us]").item()
+    if value.dtype.names:
+        return {name: value[name] for name in value.dtype.names}
+    return float(value) if code == "f" else complex(value) if code == "c" else value.item()
+
+
+def has_labels(table: Any) -> bool:
+    """Whether the index of a DataFrame or Series holds data. An unnamed index of integers only numbers the rows."""
+    return table.index.name is not None or table.index.dtype.kind not in "iu"
+
+
+def _from_pandas(table: Any) -> Any:
+    if 2 * table.size > MAX_BYTES:
+        raise EncodeError(_TOO_LARGE)
+    labelled = has_labels(table)
+    if table.ndim == 1 and not labelled:
+        return table.tolist()
+    if not table.axes[-1].is_unique:
+        raise EncodeError("its labels repeat; make them unique")
+    return table.to_dict() if table.ndim == 1 else table.reset_index(drop=not labelled).to_dict("records")
+
+
+def sorted_json(value: Any) -> bytes:
+    """Return JSON that is the same for equal values, whatever the order of their keys."""
+    return msgspec.json.encode(strict(value), order="sorted")

@@ -1,0 +1,239 @@
+"""Checks a call against a job's function, and restores its arguments and result to their annotated types."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from paceq.errors import InvalidInput
+from paceq.values import messages, notes
+from paceq.values.annotations import alternatives, resolve, signature_of
+from paceq.values.codec import is_flat, plain, reason, strict
+from paceq.values.compare import compare, is_open, keeps
+from paceq.values.notes import Note
+from paceq.values.restore import JSON_TYPES, models_in, restorer
+from paceq.values.scalars import SCALARS, Restore
+
+_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_MAX_PLANS = 256  # A function with **kwargs can be called in endless ways.
+
+
+class ArgumentError(InvalidInput, TypeError):
+    """Arguments that do not fit the job's function."""
+
+
+class _Step(NamedTuple):
+    place: Any  # an index into args, or a key of kwargs
+    exact: type | None  # a value of this very type needs nothing done
+    restore: Restore
+    check: Callable[[Any], list[Note]]  # takes the caller's own object
+
+
+class _Plan(NamedTuple):
+    """What to do for every call with this many arguments and these keywords."""
+
+    misfit: str | None
+    positional: list[_Step]
+    keyword: list[_Step]
+
+
+class Signature:
+    """A function's parameters and annotations, read at first use, when the names they refer to exist.
+
+    >>> def plan(day: date, seats: int = 1): ...
+    >>> Signature(plan).restore(("2024-02-29",), {"seats": "5"})
+    ((datetime.date(2024, 2, 29),), {'seats': 5})
+    """
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def check(self, args: Sequence[Any], kwargs: Mapping[str, Any], partial: bool = False) -> list[Note]:
+        """Return the notes with which these arguments arrive as they are, or raise `ArgumentError`.
+
+        The arguments are the caller's own objects. A `partial` call may get more of them later, as in a pipeline.
+        """
+        misfit, positional, keyword = self._plan(len(args), kwargs)
+        if misfit and not partial:
+            raise ArgumentError(misfit)
+        if not messages.is_plain_json():
+            self.restore(tuple(args), dict(kwargs))  # What arrives is up to the application's own encoder.
+            return []
+        found = _check_steps(positional, args)
+        return found + _check_steps(keyword, kwargs) if keyword else found
+
+    def check_params(self, params: Mapping[str, Any]) -> list[Note]:
+        """`check` for the keywords that go with each item of a batch."""
+        misfit, _, keyword = self._plan(1, params)
+        if misfit:
+            raise ArgumentError(misfit)
+        return _check_steps(keyword, params)
+
+    def item_check(self, params: Mapping[str, Any]) -> Callable[[Any], list[Note]] | None:
+        """Return `check` for one item of a batch, or None if items go as plain JSON."""
+        steps = self._plan(1, params).positional
+        return steps[0].check if steps else None
+
+    def restore(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], noted: Sequence[Note] = ()
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Turn plain JSON into the annotated types, or raise `ArgumentError`. Part of a call will do."""
+        _, positional, keyword = self._plan(len(args), kwargs)
+        for index, exact, restore, _ in positional:
+            if type(args[index]) is not exact:
+                args = (*args[:index], restore(args[index]), *args[index + 1 :])
+        if keyword:
+            kwargs = kwargs | {name: restore(kwargs[name]) for name, _, restore, _ in keyword}
+        return self._mended(args, kwargs, noted) if noted else (args, kwargs)
+
+    def _mended(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], noted: Sequence[Note]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        try:
+            for note in noted:
+                if isinstance(note[0][0], int):
+                    args = notes.apply(args, *note)
+                else:
+                    kwargs = notes.apply(kwargs, *note)
+        except Exception as error:
+            raise ArgumentError(
+                f"the arguments of {self._name} no longer fit its annotations: {reason(error)}; send it again"
+            ) from error
+        return args, kwargs
+
+    def restore_result(self, value: Any) -> Any:
+        """Turn a result into the annotated type. One that does not fit stays plain JSON: the work is paid for."""
+        if self._restore_result is None:
+            return value
+        try:
+            restored = self._restore_result(value)
+            # Validators run again on a model's JSON, and one that changes its value must not do so twice.
+            return value if self._returns_models and not keeps(strict(value), strict(restored)) else restored
+        except Exception:
+            return value
+
+    @functools.cached_property
+    def _restore_result(self) -> Restore | None:
+        return restorer(self._returns)
+
+    @functools.cached_property
+    def _returns_models(self) -> bool:
+        return bool(models_in(self._returns))
+
+    @functools.cached_property
+    def _returns(self) -> Any:
+        return resolve(self._signature.return_annotation, self._namespace)
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return _signature_of(self._fn, follow_wrapped=True)
+
+    @functools.cached_property
+    def _target(self) -> Any:
+        fn = inspect.unwrap(self._fn)
+        while isinstance(fn, functools.partial):
+            fn = inspect.unwrap(fn.func)
+        return fn
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._target, "__name__", type(self._target).__name__)
+
+    @property
+    def _namespace(self) -> dict[str, Any]:
+        module = sys.modules.get(getattr(self._target, "__module__", ""))
+        return getattr(self._target, "__globals__", getattr(module, "__dict__", {}))
+
+    def _plan(self, count: int, kwargs: Mapping[str, Any]) -> _Plan:
+        shape = (count, *kwargs)
+        plan = self._plans.get(shape)
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[shape] = self._make_plan(count, dict.fromkeys(kwargs))
+        return plan
+
+    def _make_plan(self, count: int, kwargs: dict[str, None]) -> _Plan:
+        parameters = self._signature.parameters.values()
+        named = {each.name: each for each in parameters if each.kind in _KEYWORD}
+        rest = next((each for each in parameters if each.kind is Parameter.VAR_KEYWORD), None)
+        keyword = [step for name in kwargs if (step := self._step(name, name, named.get(name, rest)))]
+        misfit = _misfit(self._signature, count, kwargs)
+        if misfit and not _misfit(_signature_of(self._fn, follow_wrapped=False), count, kwargs):
+            # A decorator takes this call, and may supply arguments of its own: positions then say nothing of types.
+            return _Plan(None, [], keyword)
+        if misfit:
+            bare = [each.replace(annotation=each.empty) for each in parameters]
+            misfit = f"cannot call {self._name}{inspect.Signature(bare)} with these arguments: {misfit}"
+        return _Plan(misfit, self._positional_steps(count), keyword)
+
+    def _positional_steps(self, count: int) -> list[_Step]:
+        parameters = self._signature.parameters.values()
+        places = [each for each in parameters if each.kind in _POSITIONAL]
+        places += [each for each in parameters if each.kind is Parameter.VAR_POSITIONAL] * count
+        return [step for index, each in enumerate(places[:count]) if (step := self._step(index, each.name, each))]
+
+    def _step(self, place: int | str, name: str, parameter: Parameter | None) -> _Step | None:
+        if parameter is None:
+            return None
+        annotation = resolve(parameter.annotation, self._namespace)
+        if is_open(annotation) and restorer(annotation) is None:
+            return None
+        convert = restorer(annotation) or (lambda value: value)
+        allowed = alternatives(annotation)
+        exact = annotation if annotation in (*SCALARS, dict, list) else None
+        unchanged = {exact, *(kind for kind in SCALARS if kind in allowed)}
+        takes_none = parameter.default is None  # `limit: int = None` is common, though type checkers frown
+
+        def restore(value: Any) -> Any:
+            if type(value) is exact or type(value) not in JSON_TYPES or (takes_none and value is None):
+                return value
+            try:
+                return convert(value)
+            except Exception as error:
+                raise ArgumentError(f"argument {name!r} of {self._name}: {reason(error)}") from error
+
+        def check(value: Any) -> list[Note]:
+            kind = type(value)
+            if kind in unchanged:
+                return []
+            if len(allowed) == 1 and (kind is str or (kind is dict and is_flat(value))):
+                restore(value)  # A line or a row of a file is its own JSON, and only has to fit.
+                return []
+            arrived = restore(as_json := plain(value))
+            if kind in (dict, list) and repr(arrived) == repr(as_json) == repr(value):
+                return []  # It is plain JSON all through, which is far quicker to tell this way than by a walk.
+            try:
+                return list(compare(value, arrived, annotation, (place,)))
+            except Exception as error:
+                raise ArgumentError(f"argument {name!r} of {self._name}: {reason(error)}") from error
+
+        return _Step(place, exact, restore, check)
+
+
+def _check_steps(steps: list[_Step], values: Any) -> list[Note]:
+    found = []
+    for place, exact, _, check in steps:
+        if type(values[place]) is not exact:
+            found += check(values[place])
+    return found
+
+
+def _signature_of(fn: Callable[..., Any], *, follow_wrapped: bool) -> inspect.Signature:
+    try:
+        return signature_of(fn, follow_wrapped=follow_wrapped)
+    except (TypeError, ValueError):  # Some builtins do not tell.
+        return _ANYTHING
+
+
+def _misfit(signature: inspect.Signature, count: int, kwargs: dict[str, None]) -> str | None:
+    try:
+        signature.bind(*range(count), **kwargs)
+    except TypeError as error:
+        return str(error)
+    return None

@@ -1,0 +1,78 @@
+import time
+
+import pytest
+
+import paceq
+from paceq_worker.services.scheduler import Scheduler
+from servers import wait_until
+
+NOON = 1_900_000_800  # on the hour
+
+
+def test_several_workers_fire_each_run_once(broker):
+    fired = []
+
+    @paceq.job(cron="* * * * * *")
+    def tick():
+        fired.append(paceq.current().id)
+
+    began = time.time()
+    with paceq.Worker(), paceq.Worker(), paceq.Worker():
+        wait_until(lambda: len(fired) >= 3)
+    assert len(fired) <= time.time() - began + 1
+
+
+def test_a_job_declared_after_the_start_has_its_schedule(broker):
+    fired = set()
+    with paceq.Worker():
+        for name in ("first", "second"):
+            paceq.job(lambda name=name: fired.add(name), actor_name=name, cron="* * * * * *")
+            wait_until(lambda name=name: name in fired)
+
+
+@pytest.fixture
+def ticks(broker):
+    """Looks at a job's schedule at a time of the store's clock. Gives its backlog, and the time to its next run."""
+
+    def ticks(job, at):
+        broker.store.clock = lambda: at
+        delay = Scheduler(broker).tick(broker.policy_of(job.actor_name))
+        return broker.store.queue_size("default"), delay
+
+    return ticks
+
+
+def test_missed_runs_become_one_and_a_new_schedule_has_missed_none(ticks):
+    hourly = paceq.job(lambda: None, cron="@hourly")
+    assert ticks(hourly, NOON + 600) == (0, 3000)
+    assert ticks(hourly, NOON + 3599) == (0, 1)
+    assert ticks(hourly, NOON + 3600) == (1, 3600)
+    assert ticks(hourly, NOON + 3601) == (1, 3599)
+    assert ticks(hourly, NOON + 50 * 3600 + 60) == (2, 3540)
+    assert ticks(hourly, NOON + 49 * 3600) == (2, 7200)  # the store's clock was put back
+
+
+@pytest.mark.parametrize("option", [{"unique": True}, {"max_pending": 1}])
+def test_runs_need_not_pile_up(ticks, option):
+    hourly = paceq.job(lambda: None, cron="@hourly", **option)
+    assert [ticks(hourly, NOON + 1 + hour * 3600)[0] for hour in range(4)] == [0, 1, 1, 1]
+
+
+def test_the_time_zone_counts(ticks):
+    daily = paceq.job(lambda: None, cron="0 * * * *", timezone="Asia/Kolkata")
+    assert ticks(daily, NOON + 1) == (0, 1799)
+
+
+def test_a_worker_of_another_queue_fires_nothing(broker, server):
+    echo = paceq.job(lambda item=0: item, cron="* * * * * *")
+    assert paceq.run(echo, [1, 2]) == [1, 2]
+    with paceq.Worker(queues=["other"]):
+        time.sleep(0.1)
+    assert not server.call("KEYS", broker.store.prefix + "schedule:*")
+    with paceq.Worker():
+        wait_until(lambda: server.call("KEYS", broker.store.prefix + "schedule:*"))
+
+
+def test_a_function_that_needs_arguments_has_no_schedule():
+    with pytest.raises(paceq.InvalidInput, match=r"cron calls .* with no arguments.*'day'"):
+        paceq.job(lambda day: None, cron="@daily")

@@ -1,0 +1,128 @@
+"""What the released paceq stored is finished by this one, and the two work side by side during an upgrade."""
+
+import itertools
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from datetime import date
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import paceq
+from audit import audit
+from paceq.inspection import Inspector
+from servers import wait_until
+
+RELEASE = "692fd1e"
+ROOT = Path(__file__).parents[2]
+PIPED = {"stdout": subprocess.PIPE}
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The variables with which a process runs the release, installed from git."""
+    folder = tmp_path_factory.mktemp("released")
+    commit = subprocess.check_output(["git", "rev-parse", RELEASE], cwd=ROOT, text=True).strip()
+    install = ["pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target", folder]
+    subprocess.run([sys.executable, "-m", *install, f"git+{ROOT.as_uri()}@{commit}"], check=True)
+    variables = {"PYTHONPATH": str(folder), "RELEASE": "old"}
+    where = [sys.executable, "-c", "import paceq; print(paceq.__file__)"]
+    assert str(folder) in subprocess.check_output(where, env=os.environ | variables, text=True)
+    return variables
+
+
+@pytest.fixture
+def old(released, spawn, tmp_path, monkeypatch):
+    """Starts a process of the release, in a folder that has the application."""
+    shutil.copy(Path(__file__).with_name("shop.py"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments, **options: spawn(*arguments, env=os.environ | released, **options)
+
+
+def calls(kind):
+    lines = Path("calls").read_text().splitlines() if Path("calls").exists() else []
+    return [words[1:] for words in map(json.loads, lines) if words[0] == kind]
+
+
+def test_every_kind_of_record_is_finished(broker, server, old):
+    ids = json.loads(old("shop.py", "store", **PIPED).stdout.read())
+    Path("broken").unlink()
+    Path("slow").unlink()
+    shop = SimpleNamespace(**runpy.run_path("shop.py", run_name="shop"))
+
+    overview = Inspector().overview()
+    assert {batch.id for batch in overview.batches} == {"failing", "waiting", "incomplete"}
+    assert [queue.name for queue in overview.queues if queue.paused] == ["mail"]
+    assert [limit.bounds.count for limit in overview.limits if limit.name == "tokens"] == [500]
+    assert [job.id for job in Inspector().failed().jobs] == [ids["failed"]]
+    assert shop.reindex.send(5).message_id == ids["unique"]
+
+    assert paceq.retry(ids["failed"]) and paceq.retry(ids["cancelled"]) and paceq.Batch("failing").retry() == 1
+    completed = shop.double.submit([20, 40, 60], name="incomplete")
+    shop.double.broker.store.pause_queue("mail", False)
+    expected = {"succeeded": 2, "failed": 6, "running": 14, "retrying": 2, "waiting": 20, "cancelled": 22}
+    expected |= {"delayed": 24, "limited": date(2024, 3, 1), "unique": 5, "plain": "ABC"}
+    with paceq.Worker():
+        assert {name: paceq.result(ids[name], 60) for name in expected} == expected
+        assert [paceq.result(ids[name], 60) for name in ("piped", "callback")] == [80, [60, 62]]
+        assert list(paceq.Batch("failing").values()) == [0, 2, 4, 6, 8]
+        assert list(completed.values()) == [40, 80, 120]
+        assert paceq.status(ids["over budget"]).reasons[0].limit == "daily", "the day's window still counts"
+    with server.client() as client:
+        audit(client, broker.store.prefix)
+    shop.double.broker.close()
+
+
+def test_runs_resume(old, spawn):
+    """On the local store, so all of `.paceq/` is the release's: the journals, and the server's files."""
+    Path("numbers.txt").write_text("".join(f"{number}\n" for number in range(10)))
+    Path("broken").touch()
+    Path("slow").touch()
+    assert "JobFailed" in old("shop.py", "run", **PIPED).stdout.read()
+    Path("calls").unlink()
+    run = ["-m", "paceq_cli", "run", "shop.py:double", "numbers.txt", "-j", "1", "--format", "values"]
+    killed = old(*run, **PIPED)
+    wait_until(lambda: [7] in calls("double"))
+    killed.kill()
+    killed.wait()
+
+    for name in ("broken", "slow", "calls"):
+        Path(name).unlink()
+    assert spawn(*run, "--retry-failed", **PIPED).stdout.read().split() == [str(2 * n) for n in range(10)]
+    assert calls("double") == [[3], [7], [8], [9]]
+    assert spawn("shop.py", "run", **PIPED).stdout.read() == "[0, 2, 4, 6, 8]\n"
+    assert calls("double")[4:] == [[3]]
+
+
+def test_a_fleet_is_upgraded_workers_first_and_no_send_fails(broker, server, old, spawn):
+    def await_calls_by(release):
+        seen = len(calls("paced"))
+        wait_until(lambda: sum(call[-1] == release for call in calls("paced")[seen:]) > 30)
+
+    worker = ["-m", "paceq_cli", "worker", "shop.py", "--concurrency", "1"]
+    old_worker, producers = old(*worker), [old("shop.py", "send", 0, **PIPED)]
+    await_calls_by("old")
+    spawn(*worker[:-1], 4)
+    await_calls_by("new")
+    await_calls_by("old")
+    old_worker.terminate()
+    assert old_worker.wait() == 0
+    producers.append(spawn("shop.py", "send", 1_000_000, **PIPED))
+    wait_until(lambda: any(call[0] >= 1_000_000 for call in calls("paced")))
+    assert old("-m", "paceq_cli", "status", stdout=subprocess.DEVNULL).wait() == 0
+    Path("enough").touch()
+
+    sent = sum(int(producer.stdout.read()) for producer in producers)
+    broker.join("default", timeout=60_000)
+    ran = calls("paced")
+    assert list(Counter(call[0] for call in ran).values()) == [1] * sent
+    changes = sorted([*((call[1], 1) for call in ran), *((call[2], -1) for call in ran)])
+    assert max(itertools.accumulate(change for _, change in changes)) <= 2
+    with server.client() as client:
+        audit(client, broker.store.prefix)

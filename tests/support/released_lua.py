@@ -1,0 +1,42 @@
+"""Fixtures with which the driver calls the Lua of the last release."""
+
+import io
+import runpy
+import subprocess
+import tarfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from paceq.store.connection import scripts
+
+RELEASE = "692fd1e"
+
+
+@pytest.fixture(scope="session")
+def released_lua(tmp_path_factory):
+    """The last release's loader of scripts, beside its Lua."""
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.run(
+        ["git", "archive", f"{RELEASE}:jobs/paceq/store"], cwd=Path(__file__).parents[2], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks commit {RELEASE}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return runpy.run_path(str(folder / "scripts.py"))
+
+
+@pytest.fixture
+def released(driver, released_lua):
+    """Inside this context, the driver's calls run the Lua of the last release."""
+
+    @contextmanager
+    def released():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(scripts, "standalone", released_lua["standalone"])
+            patch.setattr(driver.store, "_has_functions", False)
+            yield
+
+    return released

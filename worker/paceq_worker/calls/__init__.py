@@ -1,0 +1,1 @@
+"""What a job's HTTP calls say about the service behind them."""

@@ -1,0 +1,1 @@
+"""Running one attempt at a job, from its claim to its ending."""

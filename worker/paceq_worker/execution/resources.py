@@ -1,0 +1,117 @@
+"""The job option `setup`: context managers that are entered once a worker, on first need."""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict
+from contextlib import ExitStack
+from contextvars import copy_context
+from typing import Any, NamedTuple
+
+from paceq.errors import InvalidInput
+from paceq_worker.execution.event_loop import loop_thread
+from paceq_worker.execution.variables import Variables, copy_decimal_settings, set_since
+
+log = logging.getLogger("paceq.worker")
+
+
+class _Entered(NamedTuple):
+    setup: Any  # kept alive, or a later setup could be given its id
+    resource: Any
+    variables: Variables  # the context variables that it set
+
+    def use(self) -> Any:
+        for name, value in self.variables:
+            name.set(value)
+        return self.resource
+
+
+class Resources:
+    def __init__(self) -> None:
+        self.entered: dict[int, _Entered] = {}  # by the id of the option's value, which need not be hashable
+        self._locks: dict[int, threading.Lock] = {}
+        self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._exits = ExitStack()
+
+    def enter(self, setup: Any) -> Any:
+        """Return what `setup` gives, and set the context variables that it set.
+
+        It blocks, so call it off the loop. After an error, the next job tries again.
+        """
+        if id(setup) not in self.entered:
+            with self._locks.setdefault(id(setup), threading.Lock()):
+                if id(setup) not in self.entered:
+                    # It has a context of its own, in which it is also left, so that it can reset its variables.
+                    context, exits = copy_context(), ExitStack()
+                    self.entered[id(setup)] = context.run(self._enter, setup, exits)
+                    self._exits.callback(context.run, exits.close)
+        return self.entered[id(setup)].use()
+
+    async def aenter(self, setup: Any) -> Any:
+        if id(setup) not in self.entered:
+            # One job at a time, or they would fill the loop's executor, which the setup needs to resolve a name.
+            async with self._turns[id(setup)]:
+                if id(setup) not in self.entered:
+                    entering = asyncio.ensure_future(asyncio.to_thread(self.enter, setup))
+                    try:
+                        await asyncio.shield(entering)
+                    except asyncio.CancelledError:
+                        # The thread goes on. If it hangs, so must this job, for its process to be replaced.
+                        await asyncio.gather(entering, return_exceptions=True)
+                        raise
+        return self.entered[id(setup)].use()
+
+    def _enter(self, setup: Any, exits: ExitStack) -> _Entered:
+        before = copy_context()
+        copy_decimal_settings()
+        is_manager = not isinstance(setup, type) and (hasattr(setup, "__enter__") or hasattr(setup, "__aenter__"))
+
+        async def make() -> Any:
+            return setup()
+
+        try:
+            manager = setup if is_manager else setup()
+        except RuntimeError as error:
+            if "event loop" not in str(error):
+                raise
+            manager = loop_thread().run_coroutine(make())  # as aiohttp's session must be
+        if hasattr(manager, "__aenter__"):
+            resource, on_loop = self._enter_on_loop(manager, exits)
+            return _Entered(setup, resource, set_since(before) + on_loop)
+        if not hasattr(manager, "__enter__"):
+            raise InvalidInput(f"setup={setup!r} must be a context manager, or a function that returns one")
+        return _Entered(setup, exits.enter_context(manager), set_since(before))
+
+    def _enter_on_loop(self, manager: Any, exits: ExitStack) -> tuple[Any, Variables]:
+        thread = loop_thread()
+        entered: asyncio.Queue[tuple[Any, Variables] | None] = asyncio.Queue()
+        leave = asyncio.Event()
+
+        # One task enters and leaves, as task groups and cancel scopes require.
+        async def hold() -> None:
+            before = copy_context()
+            try:
+                async with manager as resource:
+                    entered.put_nowait((resource, set_since(before)))
+                    await leave.wait()
+            finally:
+                entered.put_nowait(None)
+
+        holder = asyncio.run_coroutine_threadsafe(hold(), thread.loop)
+        try:
+            boxed = thread.run_coroutine(entered.get())
+        except BaseException:  # the job was told to stop
+            holder.cancel()
+            raise
+        if boxed is None:
+            holder.result()
+        assert boxed
+        exits.callback(holder.result, 5)
+        exits.callback(thread.loop.call_soon_threadsafe, leave.set)
+        return boxed
+
+    def close(self) -> None:
+        try:
+            self._exits.close()
+        except Exception:
+            log.exception("A job's setup failed to close.")

@@ -1,0 +1,1 @@
+"""What a run shows on standard error: its progress and its summary."""

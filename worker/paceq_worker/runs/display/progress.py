@@ -1,0 +1,119 @@
+"""One line of progress on standard error: redrawn on a terminal or in a notebook, else printed now and then."""
+
+import os
+import sys
+import time
+from collections import deque
+from contextlib import ExitStack, suppress
+
+from paceq import Broker, PaceqError
+from paceq.logs import printable
+from paceq.store import views
+from paceq.store.records import Progress
+from paceq.units import format_duration, format_pace
+from paceq_worker.runs.display.summary import detail_of
+from paceq_worker.runs.display.terminal import can_redraw, erasing_prints, say, write
+
+_REDRAW = 0.25
+_PLAIN = 10.0
+_RECENT = 30.0  # the speed is that of so many seconds
+
+
+class Meter:
+    """`shares_terminal` means that results may be written there too."""
+
+    def __init__(self, broker: Broker, batch: str, shown: bool = True, shares_terminal: bool = False) -> None:
+        self._broker, self._batch, self._shares_terminal = broker, batch, shares_terminal
+        self.was_shown = False
+        self._terminal = can_redraw(sys.stderr)
+        self._redraws = self._terminal or type(sys.stderr).__module__.startswith("ipykernel")
+        self._interval = _REDRAW if self._redraws else _PLAIN
+        self._due = time.monotonic() + _REDRAW if shown else float("inf")
+        self._error_due = self._due  # a run that is over by then needs only its summary
+        self._samples: deque[tuple[float, int]] = deque()
+        self._reason: str | None = None
+        self._reason_due = 0.0
+        self._drawn = 0
+        self._shown, self._prints = shown, ExitStack()
+
+    def __enter__(self) -> None:
+        if self._shown and self._terminal:
+            self._prints.enter_context(erasing_prints())
+
+    def __exit__(self, *_: object) -> None:
+        self._prints.close()
+        self._erase()
+
+    def show_first_error(self, progress: Progress | None) -> None:
+        """A mistake in the job shows at once, and not only in the summary, after every item has had its retries."""
+        if not (progress and progress.has_error) or progress.ended or time.monotonic() < self._error_due:
+            return
+        self._error_due = float("inf")
+        with suppress(PaceqError):  # whoever collects the batch deals with that
+            if error := views.batch(self._broker.store, self._batch)[0].first_error:
+                self.say("\n".join(["paceq: the first error:", *map(printable, detail_of(error))]))
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def make_room(self) -> None:
+        if self._shares_terminal:
+            self._erase()
+
+    def say(self, text: str) -> None:
+        self._erase()
+        say(text)
+
+    def show(self, progress: Progress, total: int | None, earlier: int = 0, held_by: str | None = None) -> None:
+        """`earlier` items were done before the batch began. `held_by` is a cause that the store cannot know."""
+        now, ended = time.monotonic(), progress.succeeded + progress.failed + progress.cancelled
+        self._due, self.was_shown = now + self._interval, self._redraws or bool(self._samples)
+        done, speed = earlier + ended, self._speed(now, ended)
+        if not self.was_shown:  # the first look only starts the clock for the speed
+            return
+        if not held_by and now >= self._reason_due:
+            from paceq_worker.runs.display.causes import cause_of  # a short run never needs it
+
+            self._reason, self._reason_due = cause_of(self._broker, self._batch), now + 1
+
+        reason = held_by or self._reason
+        parts = {
+            "done": f"{done:,}/{total:,}" if total else f"{done:,} done",
+            "failed": f"{progress.failed:,} failed" if progress.failed else "",
+            "running": f"{progress.running:,} running",
+            "speed": format_pace(speed) if speed else "",
+            "left": f"{format_duration(max(0, total - done) / speed)} left" if speed and total else "",
+            "reason": f"waiting for {printable(reason)}" if reason else "",
+        }
+        if self._redraws:
+            self._draw(parts, min(1, done / total) if total else None)
+        else:
+            say("paceq: " + ", ".join(filter(None, parts.values())))
+
+    def _speed(self, now: float, ended: int) -> float:
+        samples = self._samples
+        if not samples or samples[-1][1] != ended:
+            samples.append((now, ended))
+        while len(samples) > 3 and now - samples[0][0] > _RECENT:
+            samples.popleft()
+        since, before = samples[0]
+        return (ended - before) / (now - since) if now > since else 0
+
+    def _draw(self, parts: dict[str, str], fraction: float | None) -> None:
+        width = 160
+        with suppress(OSError):  # a line that wraps cannot be redrawn, so there is room left for "^C"
+            width = (os.get_terminal_size(2).columns or 80) - 4 if self._terminal else width
+        size = 20 if width >= 100 else 10
+        bar = "" if fraction is None else f"[{'#' * int(size * fraction):.<{size}}] "
+        for spared in ("", "running", "speed"):
+            parts.pop(spared, None)
+            if len(line := bar + ", ".join(filter(None, parts.values()))) <= width:
+                break
+        line = line[:width]
+        write(f"\r{line} \x1b[K" if self._terminal else f"\r{line:{self._drawn}}")
+        self._drawn = len(line)
+
+    def _erase(self) -> None:
+        if self._drawn:
+            write("\r\x1b[K" if self._terminal else f"\r{'':{self._drawn}}\r")
+            self._drawn = 0

@@ -1,0 +1,74 @@
+"""The thread that fires cron schedules. Every worker has one, and the store lets the first to ask win."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+
+from paceq.broker import Broker
+from paceq.errors import PaceqError, StoreError
+from paceq.options.policy import Policy
+from paceq.store import schedules
+from paceq.values import messages
+
+log = logging.getLogger("paceq.worker")
+
+_LONGEST_SLEEP = 60.0  # the store's clock may be set, or this machine suspended
+_AGAIN = 2.0
+
+
+class Scheduler:
+    """Fires only jobs whose queue is among `queues`, so a worker with a private queue fires none."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._policies: list[Policy] = []
+        self._changed = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="paceq-cron", daemon=True)
+        self._starting = threading.Lock()
+
+    def follow(self, policies: Iterable[Policy], queues: list[str]) -> None:
+        """Fire the schedules of these jobs from now on, in place of any others."""
+        with self._starting:
+            self._policies = [policy for policy in policies if policy.cron and policy.actor.queue_name in queues]
+            self._changed.set()
+            if self._policies and self._thread.ident is None:
+                self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._changed.set()
+        if self._thread.is_alive():
+            self._thread.join(1)
+
+    def _run(self) -> None:
+        due: dict[Policy, float] = {}
+        while not self._stopped:
+            due = {policy: due.get(policy, 0) for policy in self._policies}
+            if self._changed.wait(min(due.values()) - time.monotonic() if due else None):
+                self._changed.clear()
+                continue
+            policy = min(due, key=due.__getitem__)
+            try:
+                delay = self.tick(policy)
+            except Exception as error:
+                name, trace = policy.actor.actor_name, not isinstance(error, PaceqError)
+                log.error("The schedule of %s cannot fire: %s", name, error, exc_info=trace)
+                delay = _AGAIN if isinstance(error, StoreError) else _LONGEST_SLEEP
+            due[policy] = time.monotonic() + min(delay, _LONGEST_SLEEP)
+
+    def tick(self, policy: Policy) -> float:
+        """Fire once if any run is due, however many were missed. Returns the seconds until the next."""
+        cron, actor, store = policy.cron, policy.actor, self._broker.store
+        assert cron
+        name = f"{actor.actor_name} {cron.expression} {cron.timezone}"
+        schedule = schedules.look(store, name)
+        if due := cron.latest(schedule.last, schedule.time):
+            message = actor.message()
+            if policy.signature:
+                message = message.copy(message_id=messages.new_id(store.namespace))
+            schedule = schedules.fire(store, name, due, *self._broker.prepare(message))
+            if schedule.full:
+                log.warning("A scheduled run of %s is skipped: it is at its max_pending.", actor.actor_name)
+        return cron.next_after(schedule.last) - schedule.time

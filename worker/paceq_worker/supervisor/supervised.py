@@ -1,0 +1,130 @@
+"""The worker in a supervised process: it shows that it is alive, and leaves when only that will stop a job."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from math import inf
+from queue import Empty, SimpleQueue
+
+from paceq.broker import Broker
+from paceq_worker.execution.attempt import Attempt
+from paceq_worker.services.measures import resident_memory
+from paceq_worker.slots import Slots
+from paceq_worker.supervisor.channel import BEATS, DEADLINE, Channel, Settings
+from paceq_worker.worker import Worker
+
+log = logging.getLogger("paceq.worker")
+
+_BEAT = 0.5
+_STRANDED = 3.0  # how long a leaving process waits for jobs that do not run, before it hands them back
+
+
+class SupervisedWorker(Worker):
+    def __init__(
+        self,
+        broker: Broker,
+        actors: set[str],
+        lease: str,
+        settings: Settings,
+        channel: Channel,
+        shared: "memoryview[float]",
+    ) -> None:
+        size = min(settings.concurrency, settings.max_jobs or settings.concurrency)
+        super().__init__(broker, concurrency=size, queues=settings.queues, actors=actors, lease_id=lease)
+        self._settings, self._channel, self._shared = settings, channel, shared
+        self._leave: SimpleQueue[str | None] = SimpleQueue()  # unlike an Event, safe in a signal handler
+        self._stop_at = inf
+        self._latest = 0.0
+        self._stuck: list[Attempt] = []
+        self._publishing = threading.Lock()
+
+    def retire(self, reason: str | None = None) -> None:
+        """Claim no more, and leave when the running jobs have ended."""
+        self._leave.put(reason)
+
+    def stop_within(self, timeout: float) -> None:
+        self._stop_at = min(self._stop_at, time.monotonic() + timeout)
+        self._leave.put(None)
+
+    def prepare_slots(self, slots: Slots) -> None:
+        slots.runner.on_started = self._note_start
+        slots.on_ended.append(self._note_ends)
+        slots.watchdog.on_stuck = self._note_stuck
+        slots.claiming = False  # until it has said that it is ready, or a job's crash would pass for a failed boot
+
+    def serve(self) -> None:
+        self.start()
+        slots = self.slots
+        forks = [f"{fork.__module__}:{fork.__name__}" for each in self.broker.middleware for fork in each.forks]
+        self._channel.send("ready", forks=list(dict.fromkeys(forks)))
+        names = ", ".join(sorted({policy.actor.actor_name for policy in slots.policies.values()}))
+        log.info("Ready, with %d slots on %s, for %s", slots.size, slots.broker.store.location, names)
+        if self._leave.empty():
+            slots.resume()
+
+        reason = self._await_reason()
+        slots.pause()
+        self._channel.send("leaving")
+        if reason:
+            log.info("Making way for a new process: %s", reason)
+        self._drain(lambda: self._stop_at < inf)
+        self.broker.emit_before("worker_shutdown", self)
+        if not slots.paused_event.is_set():
+            slots.stop()
+            # With the store away, an idle process would wait in vain to hear that it is paused.
+            self._drain(lambda: self._stop_at == inf or time.monotonic() > self._stop_at or slots.is_idle)
+        self._channel.send("closing")
+        slots.finish(0)
+        self.broker.emit_after("worker_shutdown", self)
+
+    def _await_reason(self) -> str | None:
+        limit = self._settings.max_memory
+        while True:
+            self._shared[BEATS] += 1
+            try:
+                return self._leave.get(timeout=_BEAT)
+            except Empty:
+                # Not before a job has ended, or too low a limit would have processes do nothing but start.
+                if limit and self.slots.ended and (used := resident_memory()) > limit:
+                    return f"this one uses {used >> 20} MB, which is over --max-memory"
+
+    def _drain(self, is_over: Callable[[], bool]) -> None:
+        active, last_seen = self.slots.runner.active, time.monotonic()
+        while not is_over() and not self.slots.paused_event.wait(0.1):
+            self._shared[BEATS] += 1
+            blocked = any(map(_holds_loop, self._stuck))
+            if not active or any(each.started and not (blocked and each.plan.is_async) for each in list(active)):
+                last_seen = time.monotonic()
+            elif time.monotonic() > last_seen + _STRANDED:
+                return
+
+    def _note_stuck(self) -> None:
+        self.slots.claiming = False
+        self.retire("a job that was told to stop goes on running")
+
+    def _note_start(self, attempt: Attempt) -> None:
+        """Only now is the job's own time limit known, and a moment later it may hold the GIL."""
+        with self._publishing:
+            deadline = attempt.started + attempt.plan.timeout
+            if deadline > self._latest:
+                self._shared[DEADLINE] = self._latest = deadline
+
+    def _note_ends(self, ended: list[Attempt]) -> None:
+        slots = self.slots
+        self._stuck += [attempt for attempt in ended if attempt.lingers]
+        if max([attempt.started + attempt.plan.timeout for attempt in ended]) >= self._latest:
+            with self._publishing:
+                running = [each.started + each.plan.timeout for each in list(slots.runner.active) if each.started]
+                self._latest = max(running, default=0)
+                self._shared[DEADLINE] = self._latest or (time.monotonic() if self._stuck else inf)
+        if limit := self._settings.max_jobs:
+            slots.size = min(slots.size, limit - slots.ended)
+            if slots.ended + slots.busy >= limit:
+                self.retire(f"this one has had its {limit} jobs")
+
+
+def _holds_loop(attempt: Attempt) -> bool:
+    task = attempt.inside
+    return isinstance(task, asyncio.Task) and asyncio.current_task(task.get_loop()) is task
