@@ -13,7 +13,7 @@ import paceq
 from audit import audit
 from driver import Driver
 from leaks import assert_no_leaks
-from paceq.broker import followers
+from paceq.broker import unbound_jobs
 from paceq.store import Store
 from servers import Server
 
@@ -44,7 +44,7 @@ def isolated(monkeypatch, tmp_path):
     for name in ("PACEQ_URL", "PACEQ_NAMESPACE", "PACEQ_DIR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(dramatiq.broker, "global_broker", None)
-    followers.clear()
+    unbound_jobs.clear()
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from paceq.values import messages, notes
 from paceq.values.signature import Signature
 
 # Jobs declared with no broker of their own, by name. They follow whichever broker is the global one.
-followers: dict[str, Actor[Any, Any]] = {}
+unbound_jobs: dict[str, Actor[Any, Any]] = {}
 
 # Each is called with the broker, the job's name and a count, whenever this process adds jobs to a store.
 on_sent: list[Callable[["Broker", str, int], None]] = []
@@ -37,7 +37,7 @@ on_sent: list[Callable[["Broker", str, int], None]] = []
 logging.getLogger("dramatiq.middleware.retries").addHandler(logging.NullHandler())
 
 # These have no hook around a send. Calling them all the same would take a tenth of its time.
-_DEAF = {RateLimit, *(kind for kind in default_middleware if kind.__module__.startswith("dramatiq."))}
+_NO_ENQUEUE_HOOKS = {RateLimit, *(kind for kind in default_middleware if kind.__module__.startswith("dramatiq."))}
 
 
 class Full(NamedTuple):
@@ -110,22 +110,22 @@ class Broker(dramatiq.Broker):
             self.queues[queue_name] = None
             self.emit_after("declare_queue", queue_name)
 
-    def gather(self) -> None:
+    def bind_jobs(self) -> None:
         """If this is the global broker, declare the jobs that were made before it was."""
         self._follow_patches()
         if dramatiq.broker.global_broker is self:
-            for name, job in list(followers.items()):
+            for name, job in list(unbound_jobs.items()):
                 if name not in self.actors:
                     self.declare_actor(job)
 
     def get_actor(self, actor_name: str) -> Actor[Any, Any]:
         if actor_name not in self.actors:
-            self.gather()
+            self.bind_jobs()
         return super().get_actor(actor_name)
 
     def policy_of(self, actor_name: str) -> Policy | None:
         if actor_name not in self.actors:
-            self.gather()
+            self.bind_jobs()
         return self._limits.policies.get(actor_name)
 
     def signature_of(self, actor_name: str) -> Signature | None:
@@ -207,7 +207,7 @@ class Broker(dramatiq.Broker):
             listener(self, actor_name, count)
 
     def _has_listeners(self) -> bool:
-        return not _DEAF.issuperset(map(type, self.middleware))
+        return not _NO_ENQUEUE_HOOKS.issuperset(map(type, self.middleware))
 
     def _tell_of_sent(self, message: Message[Any], delay: int | None) -> None:
         """Hooks get a job's arguments as they were stored, so that they can encode the message, as in Dramatiq."""
@@ -248,7 +248,7 @@ class Broker(dramatiq.Broker):
         self.store.upkeep(flush=queue_name)
 
     def flush_all(self) -> None:
-        self.gather()
+        self.bind_jobs()
         for queue_name in self.get_declared_queues():
             self.flush(queue_name)
 
@@ -261,9 +261,9 @@ class Broker(dramatiq.Broker):
             time.sleep(interval / 1000)
 
     def close(self) -> None:
-        from paceq.limits.acquire import close_desks
+        from paceq.limits.acquire import close_acquirers
 
-        close_desks(self.store)
+        close_acquirers(self.store)
         self.store.close()
 
 

@@ -16,7 +16,7 @@ from dramatiq import Message
 from paceq.batches.feed import BatchOptions
 from paceq.batches.handle import Batch, submit
 from paceq.batches.stream import WINDOW, map_values
-from paceq.broker import Broker, current_broker, followers
+from paceq.broker import Broker, current_broker, unbound_jobs
 from paceq.errors import InvalidInput
 from paceq.options import call
 from paceq.options.naming import job_name
@@ -44,7 +44,7 @@ class Job(dramatiq.Actor[P, R]):
         self.options = _DEFAULTS | self.options
         self._follows = follows
         if follows:
-            followers[self.actor_name] = self
+            unbound_jobs[self.actor_name] = self
 
     @property  # type: ignore[override]
     def broker(self) -> Broker:

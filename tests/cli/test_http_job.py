@@ -85,7 +85,7 @@ def fetch(path, items=("x",), reply=None, **options):
     return asyncio.run(main())
 
 
-def verdict(error):
+def ending(error):
     assert isinstance(error, Exception)
     return type(error if isinstance(error, Fail) else classify(error))
 
@@ -125,13 +125,13 @@ def test_values_arrive_whole_in_every_place_over_one_connection():
 def test_a_cell_can_be_sent_as_json():
     (_, error), [request] = fetch("/", [{"n": "1.50"}, {"n": '1, "admin": true'}], body='{"n": {n:json}}')
     assert request.body == b'{"n": 1.50}'
-    assert verdict(error) is Fail
+    assert ending(error) is Fail
 
 
 @pytest.mark.parametrize("value", ["", ".", "..", "a\r\nX-Evil: 1", "a\0", None, "\ud800"])
 def test_a_value_that_cannot_be_placed_fails_unsent(value):
     errors, seen = fetch("/users/{id}", [{"id": value}, {}], headers=["X-Id: {id}"])
-    assert [verdict(error) for error in errors] == [Fail, Fail]
+    assert [ending(error) for error in errors] == [Fail, Fail]
     assert seen == []
 
 
@@ -207,7 +207,7 @@ def test_replies_are_decoded(kind, body, value):
 @pytest.mark.parametrize("body", [b"<html>", b"[" * 100_000], ids=["html", "deep"])
 def test_a_reply_that_is_not_the_json_it_claims_fails(body):
     [error], _ = fetch("/{}", reply=lambda _: web.Response(body=body, content_type="application/json"))
-    assert verdict(error) is Fail
+    assert ending(error) is Fail
 
 
 def test_the_size_limit_counts_decompressed_bytes():
@@ -216,7 +216,7 @@ def test_the_size_limit_counts_decompressed_bytes():
 
     (fits, over, far_over), _ = fetch("/{}", [65536, 65537, 20_000_000], reply, max_response="64KB")
     assert fits == "a" * 65536
-    assert verdict(over) is verdict(far_over) is Fail
+    assert ending(over) is ending(far_over) is Fail
     assert "--max-response" in str(over)
 
 
@@ -238,7 +238,7 @@ def test_statuses(method, retries, status, expected):
         return web.Response(status=status, text="the reason " + "x" * 9999, headers={"Retry-After": "7"})
 
     [error], seen = fetch("/{}", reply=reply, method=method, retries=retries)
-    assert (verdict(error), len(seen)) == (expected, 1)
+    assert (ending(error), len(seen)) == (expected, 1)
     assert f"HTTP {status}" in str(error) and "the reason" in str(error) and len(str(error)) < 700
     if expected is Throttled:
         assert classify(error).retry_after == 7
@@ -246,7 +246,7 @@ def test_statuses(method, retries, status, expected):
 
 def test_a_spent_quota_is_no_rate_limit():
     [error], _ = fetch("/{}", reply=lambda _: web.json_response({"code": "insufficient_quota"}, status=429))
-    assert verdict(error) is Fail
+    assert ending(error) is Fail
 
 
 @pytest.mark.parametrize(("method", "expected"), [("GET", RETRY), ("POST", Fail)])
@@ -257,7 +257,7 @@ def test_a_dropped_connection_is_one_request(method, expected):
         return web.Response()
 
     (_, error), seen = fetch("/{}", ["warm", "drop"], reply, method=method)
-    assert (verdict(error), len(seen)) == (expected, 2)
+    assert (ending(error), len(seen)) == (expected, 2)
 
 
 def test_a_post_that_was_never_sent_is_retried():
@@ -267,7 +267,7 @@ def test_a_post_that_was_never_sent_is_retried():
             async with client(f"http://127.0.0.1:{closed.getsockname()[1]}/{{}}", method="POST") as call:
                 return await attempt(call, "x")
 
-    assert verdict(asyncio.run(main())) is RETRY
+    assert ending(asyncio.run(main())) is RETRY
 
 
 @pytest.mark.parametrize(("method", "expected"), [("GET", asyncio.CancelledError), ("POST", Fail)])
@@ -363,13 +363,13 @@ def test_a_redirected_post_is_repeated_only_if_nothing_acted_on_it(status, metho
         return redirect(status, "/next") if request.path == "/x" else web.Response(status=429)
 
     [error], seen = fetch("/{}", reply=reply, body="[1]")
-    assert ([request.method for request in seen], verdict(error)) == (methods, expected)
+    assert ([request.method for request in seen], ending(error)) == (methods, expected)
 
 
 @pytest.mark.parametrize("location", ["/again", "file:///tmp/x", "http://["])
 def test_a_redirect_that_leads_nowhere_fails(location):
     [error], _ = fetch("/{}", reply=lambda _: redirect(302, location))
-    assert verdict(error) is Fail
+    assert ending(error) is Fail
 
 
 SIGNED = "/a%2Fb%7e%3A//c;v=1/%2E%2E/d?sig=x%2Fy%3A%2b%41&list=a|b[0]&rate=5%&&q=a+b"
@@ -425,13 +425,17 @@ def test_a_login_is_sent_as_utf_8():
 )
 def test_a_reply_that_is_not_text_fails_and_says_how_to_save_it(kind, body):
     [error], _ = fetch("/{}", reply=lambda _: web.Response(body=body, headers={"Content-Type": kind}))
-    assert verdict(error) is Fail
+    assert ending(error) is Fail
     assert kind.partition(";")[0] in str(error) and "--exec 'curl " in str(error)
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"headers": {"Link": "x" * 90_000}}, {"headers": {f"X-{n}": "x" for n in range(300)}}, {"reason": "x" * 9000}],
+    [
+        {"headers": {"Connection": "x" * 90_000}},
+        {"headers": {f"X-{n}": "x" for n in range(300)}},
+        {"reason": "x" * 9000},
+    ],
     ids=["long", "many", "reason"],
 )
 def test_large_reply_headers_are_read(options):
@@ -542,5 +546,5 @@ def test_a_proxy_that_cannot_be_used_is_not_gone_round(monkeypatch, scheme, mess
                 return await attempt(call, server.url.replace("http", "https"))
 
     error = asyncio.run(main())
-    assert verdict(error) is Fail
+    assert ending(error) is Fail
     assert message in str(error) and "hunter2" not in str(error) and "taken effect" not in str(error)

@@ -9,7 +9,7 @@ import paceq
 from paceq.inspection import Inspector, history
 from paceq.store import views
 from paceq.store.lease import describe
-from paceq.store.views import Cell, Vitals
+from paceq.store.views import Interval, Vitals
 from servers import wait_until
 
 
@@ -222,11 +222,11 @@ class Reporter:
         self.number += not repeat
         self.store.clock = lambda: at
         series = [history.series_of(cell, **subject)]
-        views.add_measures(self.store, "lease", Vitals(self.number, 0, 0), at, history.RINGS, series)
+        views.add_measures(self.store, "lease", Vitals(self.number, 0, 0), at, history.RESOLUTIONS, series)
 
 
 def test_percentiles_are_close(broker):
-    cell = Cell()
+    cell = Interval()
     history.count_into(cell.ran, [n / 1000 for n in range(1000)])
     Reporter(broker.store).add(time.time(), cell, job="work")
     ran = Inspector().totals().jobs["work"].ran
@@ -234,27 +234,27 @@ def test_percentiles_are_close(broker):
 
 
 def test_one_early_job_is_not_taken_for_a_fast_pace(broker):
-    Reporter(broker.store).add(time.time(), Cell(succeeded=1), job="work")
+    Reporter(broker.store).add(time.time(), Interval(succeeded=1), job="work")
     assert Inspector().history(job="work", seconds=60).summary.throughput == pytest.approx(1 / 60, rel=0.2)
 
 
 def test_history_has_a_fixed_size_and_totals_only_grow(broker, server):
     reporter, start = Reporter(broker.store), time.time()
     for step in range(600):
-        reporter.add(start + 310 * step, Cell(succeeded=1), job="work")
-        reporter.add(start + 310 * step, Cell(succeeded=1), limit=f"batch:{step}")
-    reporter.add(start + 310 * 599, Cell(succeeded=1), repeat=True, job="work")
+        reporter.add(start + 310 * step, Interval(succeeded=1), job="work")
+        reporter.add(start + 310 * step, Interval(succeeded=1), limit=f"batch:{step}")
+    reporter.add(start + 310 * 599, Interval(succeeded=1), repeat=True, job="work")
     assert Inspector().totals().jobs["work"].succeeded == 600
     assert Inspector().history(job="work", seconds=86400).summary.succeeded == pytest.approx(86400 / 310, abs=4)
     with server.client() as client:
         keys = list(client.scan_iter(f"{broker.store.prefix}measures:*", 1000))
-        assert len(keys) == 21 and max(map(client.hlen, keys)) <= 1 + sum(ring.size for ring in history.RINGS)
+        assert len(keys) == 21 and max(map(client.hlen, keys)) <= 1 + sum(ring.size for ring in history.RESOLUTIONS)
 
 
 def test_throughput_and_latency_against_concurrency(broker):
     reporter, start = Reporter(broker.store), time.time()
     for step, (level, latency) in enumerate([(1, 0.2)] + [(8, 0.1)] * 3 + [(32, 0.4)] * 4):
-        cell = Cell(succeeded=round(10 * level / latency), busy=10 * level)
+        cell = Interval(succeeded=round(10 * level / latency), busy=10 * level)
         history.count_into(cell.ran, [latency] * cell.succeeded)
         reporter.add(start + 10 * step, cell, job="work")
     levels = Inspector().history(job="work").levels

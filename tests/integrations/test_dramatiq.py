@@ -177,7 +177,7 @@ def test_generic_actors_and_actor_classes(app):
 
 
 @pytest.mark.parametrize(
-    ("meddle", "argument", "after", "verdict"),
+    ("meddle", "argument", "after", "ending"),
     [
         (None, 1, "after_process_message", "ack"),
         (None, "not a number", "after_process_message error", "nack"),
@@ -186,11 +186,11 @@ def test_generic_actors_and_actor_classes(app):
         ("fail", "never run", "after_process_message", "nack"),
     ],
 )
-def test_the_order_of_hooks(app, topic, meddle, argument, after, verdict):
+def test_the_order_of_hooks(app, topic, meddle, argument, after, ending):
     app.add.send_with_options(args=(argument,), topic=topic, meddle=meddle, max_retries=0)
     inward, outward = ("outer", "inner"), ("inner", "outer")
-    steps = [("before_process_message", inward), (after, outward), (f"before_{verdict}", inward)]
-    steps.append((f"after_{verdict}", outward))
+    steps = [("before_process_message", inward), (after, outward), (f"before_{ending}", inward)]
+    steps.append((f"after_{ending}", outward))
     assert heard(app, topic, 8) == [f"{label} {event}" for event, labels in steps for label in labels]
 
 

@@ -131,7 +131,7 @@ def test_records_are_not_carried_between_namespaces_or_out_of_a_failed_call(driv
     held = first.exchange(1)
     assert len(second.exchange(3)) == 2
     with pytest.raises(StoreError):  # after it has changed the lease and the lane in memory
-        first.exchange(0, held[0].report("no such verdict"))
+        first.exchange(0, held[0].report("no such ending"))
     first.number -= 1
     assert len(first.exchange(3)) == 1
 

@@ -7,7 +7,7 @@ import pytest
 
 from driver import DAY, entry, route
 from paceq.store import pack
-from paceq.store.records import Group, LimitSpec, Numbers, Send
+from paceq.store.records import ChunkPart, LimitSpec, Numbers, Send
 from servers import Server
 from timing import busiest
 
@@ -178,7 +178,7 @@ def test_a_job_that_kills_whoever_works_out_its_limits_fails_in_the_end(driver):
     assert driver.store.job_result(job)[0].result.error.type == "WorkerLost"
 
 
-def test_thousands_of_blocked_gates_starve_no_other(driver):
+def test_thousands_of_blocked_groups_starve_no_other(driver):
     worker = driver.worker()
     for i in range(2100):
         driver.send(route(LimitSpec(name="full", concurrency=1), priority=-i))
@@ -246,7 +246,7 @@ def test_a_result_may_be_kept_for_ever(driver):
 def test_one_call_moves_a_bounded_size_of_large_jobs(driver):
     place, lanes = driver.open("batch", route()), route()
     large = [pack(msgspec.structs.replace(entry(i), payload=bytes(3 << 20))) for i in range(12)]
-    driver.store.append(place, lanes, [Group(12)], 0, "", large, None)
+    driver.store.append(place, lanes, [ChunkPart(12)], 0, "", large, None)
     worker = driver.worker()
     assert len(worker.exchange(100)) == 3
     assert worker.reply.look_again == 0

@@ -372,7 +372,7 @@ class Machine(RuleBasedStateMachine):
                 job.outcome = "failed", value
                 slot = f"~{value.decode()}"
                 self.lingering.append((job, worker, Report(held.grant.lane, [slot], "released")))
-                return held.end("failed", value, lingers_as=slot)
+                return held.end("failed", value, abandoned_as=slot)
         job.outcome = "failed" if ending == "failed" else "succeeded", value
         report, blobs = held.end(*job.outcome)
         if ending == "settled" and TOKENS in job.route.limits:

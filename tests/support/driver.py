@@ -6,7 +6,19 @@ from dataclasses import dataclass
 import msgspec
 
 from paceq.store import pack
-from paceq.store.records import Entry, Grant, Group, Header, NewBatch, Permit, Report, Result, Route, Send, WorkerInfo
+from paceq.store.records import (
+    ChunkPart,
+    Entry,
+    Grant,
+    Header,
+    NewBatch,
+    Permit,
+    Report,
+    Result,
+    Route,
+    Send,
+    WorkerInfo,
+)
 
 DAY = 86400
 KEEP = 30 * DAY
@@ -29,8 +41,8 @@ class Held:
     entry: Entry
     permit: Permit
 
-    def report(self, verdict, *blobs, **fields):
-        return Report(self.grant.lane, [self.entry.id], verdict, len(blobs), permit=self.permit, **fields), blobs
+    def report(self, ending, *blobs, **fields):
+        return Report(self.grant.lane, [self.entry.id], ending, len(blobs), permit=self.permit, **fields), blobs
 
     def end(self, state="succeeded", value=b"1", **fields):
         return self.report(state, pack(Result(state, self.entry.attempts + 1, None, value)), **fields)
@@ -71,7 +83,7 @@ class Driver:
     def append(self, place, route, items):
         """`items` are pairs of keys and costs. Returns the place of the next chunk."""
         blobs = [pack(entry(index, costs)) for index, (_, costs) in enumerate(items, place["offset"])]
-        self.store.append(place, route, [Group(1, keys) for keys, _ in items], 0, "", blobs, None)
+        self.store.append(place, route, [ChunkPart(1, keys) for keys, _ in items], 0, "", blobs, None)
         return place | {"offset": place["offset"] + len(items)}
 
     def submit(self, name, route, items):
@@ -102,7 +114,7 @@ class Worker:
         for grant in self.reply.grants:
             for start in grant.starts or [0] * grant.count:
                 permit = Permit(self.reply.time + start, grant.allowance)
-                claimed.append(Held(grant, self.reply.gates[grant.gate], next(entries), permit))
+                claimed.append(Held(grant, self.reply.groups[grant.group], next(entries), permit))
         return claimed
 
     def repeat(self):

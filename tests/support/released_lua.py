@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import tarfile
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,14 @@ import pytest
 from paceq.store.connection import scripts
 
 RELEASE = "692fd1e"
+# The driver's requests and replies have today's names. None of these is stored.
+RENAMED = {
+    "args.groups": "args.parts",
+    "report.verdict": "report.ending",
+    "gates = next(granted)": "groups = next(granted)",
+    "gate = gate.id, batch = lane.batch, keys": "group = gate.id, batch = lane.batch, keys",
+    "grant.gate": "grant.group",
+}
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +34,8 @@ def released_lua(tmp_path_factory):
         pytest.skip(f"this checkout lacks commit {RELEASE}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    for path in folder.rglob("*.lua"):
+        path.write_text(reduce(lambda text, names: text.replace(*names), RENAMED.items(), path.read_text()))
     return runpy.run_path(str(folder / "scripts.py"))
 
 

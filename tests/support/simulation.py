@@ -10,7 +10,7 @@ import msgspec
 
 from paceq.store import pack
 from paceq.store.lease import describe
-from paceq.store.records import Permit, Report, Result, Run
+from paceq.store.records import Permit, Report, Result, Timing
 
 SUCCESS = pack(Result("succeeded", 1))
 
@@ -74,7 +74,7 @@ class Simulation:
                 report = plain.setdefault(lane, Report(lane, [], "succeeded", keep=60, runs=[]))
                 report.blobs += 1
             report.ids.append(entry.id)
-            report.runs.append(Run(claimed, reply.seconds, reply.overloaded))
+            report.runs.append(Timing(claimed, reply.seconds, reply.overloaded))
         return [*reports, *plain.values()]
 
     def _exchange(self):

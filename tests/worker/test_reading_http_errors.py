@@ -70,7 +70,7 @@ def refusal():
     server.server_close()
 
 
-def verdict(error):
+def ending(error):
     found = classify(error)
     return (Throttled, found.retry_after) if isinstance(found, Throttled) else found and type(found)
 
@@ -92,21 +92,21 @@ def verdict(error):
 def test_each_client(refusal, client, status, headers, expected):
     error = refusal(client, status, headers)
     assert status_of(error) == status
-    assert verdict(error) == expected
+    assert ending(error) == expected
 
 
 @pytest.mark.parametrize(("status", "expected"), [(400, Fail), (401, Fail), (413, Fail), (421, None), (425, None)])
 def test_only_transient_client_errors_are_retried(refusal, status, expected):
-    assert verdict(refusal("urllib", status)) == expected
+    assert ending(refusal("urllib", status)) == expected
 
 
 def test_too_large_for_now_is_retried(refusal):
-    assert verdict(refusal("urllib", 413, {"Retry-After": "1"})) is None
+    assert ending(refusal("urllib", 413, {"Retry-After": "1"})) is None
 
 
 @pytest.mark.parametrize("junk", ["soon", "-1", "nan", "inf", "1e999", "Mon, 99 Jan 99999 00:00:00 GMT"])
 def test_junk_for_a_time_still_throttles(refusal, junk):
-    assert verdict(refusal("urllib", 429, {"Retry-After": junk})) == (Throttled, None)
+    assert ending(refusal("urllib", 429, {"Retry-After": junk})) == (Throttled, None)
 
 
 def test_other_ways_to_name_a_time(refusal):
@@ -132,9 +132,9 @@ def caused(error, cause):
 
 def test_causes_are_followed(refusal):
     refused = refusal("requests", 429)
-    assert verdict(caused(RuntimeError(), caused(KeyError(), refused))) == (Throttled, None)
-    assert verdict(ExceptionGroup("tasks", [refused])) == (Throttled, None)
-    assert verdict(caused(Fail("give up"), refused)) is None
+    assert ending(caused(RuntimeError(), caused(KeyError(), refused))) == (Throttled, None)
+    assert ending(ExceptionGroup("tasks", [refused])) == (Throttled, None)
+    assert ending(caused(Fail("give up"), refused)) is None
 
 
 def test_a_bug_in_a_handler_is_not_the_error_it_handled(refusal):
@@ -162,5 +162,5 @@ def test_other_errors_are_left_alone():
 
 
 def test_an_error_built_without_headers():
-    assert verdict(aiohttp.ClientResponseError(None, (), status=429)) == (Throttled, None)
-    assert verdict(aiohttp.ClientResponseError(None, (), status=404)) is Fail
+    assert ending(aiohttp.ClientResponseError(None, (), status=429)) == (Throttled, None)
+    assert ending(aiohttp.ClientResponseError(None, (), status=404)) is Fail

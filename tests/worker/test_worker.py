@@ -228,7 +228,7 @@ def test_closing_the_broker_ends_a_wait_for_a_limit(broker):
             errors.append(error)
 
     threading.Thread(target=wait, daemon=True).start()
-    wait_until(lambda: any(desk._waiting for desk in list(paceq.limits.acquire._desks().values())))
+    wait_until(lambda: any(acquirer._waiting for acquirer in list(paceq.limits.acquire._acquirers().values())))
     broker.close()
     assert "closed" in str(wait_until(lambda: errors, PATIENCE)[0])
 

@@ -81,15 +81,15 @@ class Inline(Runner):
             attempt = Attempt(claim, 0, entry, plan)
             self.active[attempt] = True
             contextvars.copy_context().run(self._run, attempt, get_ident())
-            error, report = attempt._exception, attempt.verdict
+            error, report = attempt._exception, attempt.ending
             if isinstance(error, KeyboardInterrupt):
                 raise error
-            if report is None or report.verdict in ("succeeded", "failed"):
+            if report is None or report.ending in ("succeeded", "failed"):
                 break
             if tries == _MOST_TRIES:
                 endings.reject(attempt, error or PaceqError(f"it put itself back {tries} times"))
                 break
-            if report.verdict == "retry":
+            if report.ending == "retry":
                 entry = _decode(attempt.blobs[0], type=Entry)
         return _decode(attempt.blobs[0], type=Result), attempt
 

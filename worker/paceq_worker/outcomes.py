@@ -145,7 +145,7 @@ class Outcomes(Store):
         found = self.batches.setdefault(batch.name, _Batch(batch, blobs))
         return Opened(batch.name, len(found.outcomes), found.digest, found.news == "sealed")
 
-    def append(self, place: Any, route: Route, groups: Any, rejected: int, digest: str, blobs: Any, _: Any) -> None:
+    def append(self, place: Any, route: Route, parts: Any, rejected: int, digest: str, blobs: Any, _: Any) -> None:
         batch, accepted = self.batches[place["id"]], len(blobs) - 2 * rejected
         header = _decode(_decode(batch.blobs[0]), type=Header)
         pairs = [(blob, None) for blob in blobs[:accepted]] + [
@@ -201,7 +201,7 @@ class Outcomes(Store):
 
     def view_job(self, id: str) -> tuple[JobView, list[Finished]]:
         finished, pending = self.job_result(id)
-        return JobView(time.time(), gate=pending or None), [finished] if finished else []  # type: ignore[arg-type]
+        return JobView(time.time(), group=pending or None), [finished] if finished else []  # type: ignore[arg-type]
 
     def view_entry(self, id: str) -> Entry:
         return self._sent[id][1]

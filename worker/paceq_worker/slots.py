@@ -12,7 +12,7 @@ from paceq.broker import Broker
 from paceq.store import PAGE
 from paceq.store.lease import Claim, Lease, describe
 from paceq.store.outgoing import Outgoing
-from paceq.store.records import Header, Report, Run, WorkerInfo
+from paceq.store.records import Header, Report, Timing, WorkerInfo
 from paceq_worker.execution import offspring
 from paceq_worker.execution.attempt import Attempt
 from paceq_worker.execution.endings import Cancelled
@@ -20,7 +20,7 @@ from paceq_worker.execution.plan import Plan
 from paceq_worker.execution.runner import Runner
 from paceq_worker.execution.watchdog import Watchdog
 from paceq_worker.services.deadlocks import Deadlocks
-from paceq_worker.services.measures import Meter
+from paceq_worker.services.measures import Measurer
 from paceq_worker.services.scheduler import Scheduler
 
 log = logging.getLogger("paceq.worker")
@@ -42,13 +42,13 @@ class Slots:
         actors: set[str] | None = None,
         lease_id: str | None = None,
     ) -> None:
-        broker.gather()
+        broker.bind_jobs()
         self.broker, self.size = broker, size
         self._chosen = actors, queues
         self.lease = Lease(broker.store, self._take_stock(), self, lease_id)
         self.runner = Runner(self.lease, self._emit_thread)
         self.watchdog = Watchdog(self.runner, self.lease)
-        self.meter = Meter(broker.store, self.lease.id, self.runner.active)
+        self.measurer = Measurer(broker.store, self.lease.id, self.runner.active)
         self.scheduler = Scheduler(broker)
         self.deadlocks = Deadlocks(broker.store, self.lease.id, self.runner.active, lambda: self.size * self.claiming)
 
@@ -57,10 +57,10 @@ class Slots:
         self.claiming = True
         self.paused_event = threading.Event()  # set while nothing is claimed and every outcome is committed
         # Called on the lease's thread, so they must be quick.
-        self.on_ended: list[Callable[[list[Attempt]], None]] = [self.meter.observe]
+        self.on_ended: list[Callable[[list[Attempt]], None]] = [self.measurer.observe]
 
         self._on_threads = 0
-        self._lingering: set[Attempt] = set()
+        self._abandoned: set[Attempt] = set()
         self._stopped_early: set[Attempt] = set()  # given up on, and heard to have stopped before their outcome came
         self._plans: dict[tuple[str, str | None, int], Plan] = {}
         self._uncommitted = self._stopping = self._finished = self._warned = False
@@ -79,13 +79,13 @@ class Slots:
     @property
     def is_idle(self) -> bool:
         """Whether every job that was claimed has had its outcome committed."""
-        return self.busy == len(self._lingering) and not self._uncommitted
+        return self.busy == len(self._abandoned) and not self._uncommitted
 
     def start(self) -> None:
         offspring.track()
         self.lease.start()
         self.watchdog.start()
-        self.meter.start()
+        self.measurer.start()
         self.deadlocks.start()
         self.broker.on_declared.append(self._on_declared)
         self.scheduler.follow(self.policies.values(), self.queues)
@@ -120,9 +120,9 @@ class Slots:
             return
         self._wind_down(timeout)
         for attempt in list(self.runner.active):
-            self.watchdog.give_up(attempt)
+            self.watchdog.abandon(attempt)
         self._close()
-        if stuck := [attempt for attempt in self.watchdog.given_up if attempt.runs]:
+        if stuck := [attempt for attempt in self.watchdog.abandoned if attempt.runs]:
             log.warning("%d of the jobs did not stop when told to; each keeps its slot until it does", len(stuck))
             self.lease.release_after(lambda: any(attempt.runs for attempt in stuck))
         else:
@@ -149,7 +149,7 @@ class Slots:
         self.watchdog.stop()
         self.deadlocks.stop()
         self.lease.stop(0.5 if self.is_idle else 5)
-        self.meter.stop()
+        self.measurer.stop()
         self.runner.close(1 if self.busy == 0 else 0.1)
         self._finished = True
         self.paused_event.set()
@@ -172,22 +172,22 @@ class Slots:
             for blob in event.blobs:
                 room -= len(blob)
             ended.append(event)
-            if event.lingers and event in self._stopped_early:
+            if event.abandoned and event in self._stopped_early:
                 self._stopped_early.remove(event)
-                event.lingers = False
-            if event.lingers:
-                self._lingering.add(event)
+                event.abandoned = False
+            if event.abandoned:
+                self._abandoned.add(event)
             else:
                 self.busy -= 1
                 self._on_threads -= not event.plan.on_loop
             if event.claim.term != term:
                 continue
-            if event.verdict is None:
+            if event.ending is None:
                 plain.setdefault((event.claim.grant.lane, event.plan.keep), []).append(event)
             else:
                 event.clear_exception()  # its traceback holds the attempt, and all the job's locals
-                event.verdict.lingers_as = _lingering_id(event) if event.lingers else None
-                _add(outgoing, event.verdict, [event])
+                event.ending.abandoned_as = _abandoned_id(event) if event.abandoned else None
+                _add(outgoing, event.ending, [event])
         for (lane, keep), attempts in plain.items():
             for start in range(0, len(attempts), PAGE):
                 some = attempts[start : start + PAGE]
@@ -200,14 +200,14 @@ class Slots:
         return outgoing
 
     def _let_go(self, attempt: Attempt, outgoing: Outgoing) -> None:
-        if attempt not in self._lingering:  # it ended while its timeout was being dealt with
+        if attempt not in self._abandoned:  # it ended while its timeout was being dealt with
             self._stopped_early.add(attempt)
             return
         self.busy -= 1
-        self._lingering.remove(attempt)
+        self._abandoned.remove(attempt)
         self._on_threads -= not attempt.plan.on_loop
         if attempt.claim.term == self.lease.term:
-            outgoing.reports.append(Report(attempt.claim.grant.lane, [_lingering_id(attempt)], "released"))
+            outgoing.reports.append(Report(attempt.claim.grant.lane, [_abandoned_id(attempt)], "released"))
 
     def incoming(self, claims: list[Claim], cancels: list[str]) -> None:
         attempts = []
@@ -265,7 +265,7 @@ def _tell(observers: list[Callable[[list[Attempt]], None]], attempts: list[Attem
             log.exception("Unexpected failure in %r.", observe)
 
 
-def _lingering_id(attempt: Attempt) -> str:
+def _abandoned_id(attempt: Attempt) -> str:
     """Not the job's own id, since its retry may be claimed by this same process."""
     return f"~{id(attempt)}"
 
@@ -273,7 +273,7 @@ def _lingering_id(attempt: Attempt) -> str:
 def _add(outgoing: Outgoing, report: Report, attempts: list[Attempt]) -> None:
     if any(spec.auto for spec in attempts[0].claim.route.limits):
         started = [each for each in attempts if each.started]
-        report.runs = [Run(each.claim.time, each.ended - each.started, each.overloaded) for each in started]
+        report.runs = [Timing(each.claim.time, each.ended - each.started, each.overloaded) for each in started]
     outgoing.reports.append(report)
     for attempt in attempts:
         outgoing.blobs += attempt.blobs

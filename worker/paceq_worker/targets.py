@@ -55,7 +55,7 @@ def load_targets(specs: Sequence[str]) -> tuple[Broker, set[str]]:
     modules = {source: _load(source) for source, name in targets if not name}
     actors = [each for module in modules.values() for each in vars(module).values() if issubclass(type(each), Actor)]
     if modules:
-        current_broker().gather()
+        current_broker().bind_jobs()
         actors += current_broker().actors.values()
     modules |= {source: _load(source) for source, name in targets if name}
     actors += [_job_in(modules[source], source, name) for source, name in targets if name]

@@ -80,7 +80,7 @@ class Worker(dramatiq.Worker):
         self.stop(0 if kind is KeyboardInterrupt else None)
 
     def start(self) -> None:
-        self.broker.gather()  # type: ignore[attr-defined]
+        self.broker.bind_jobs()  # type: ignore[attr-defined]
         _boot_once(self.broker)
         self.broker.emit_before("worker_boot", self)
         self.broker.emit_after("worker_boot", self)

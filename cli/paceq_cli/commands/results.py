@@ -10,7 +10,7 @@ from paceq import Batch
 from paceq_cli.common import Exit, open_broker, store_options
 from paceq_cli.streams import is_terminal, stop_on_signals
 from paceq_cli.writers import Output, open_output, output_options
-from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.summary import Tally
 from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import Journal, read_state
@@ -42,14 +42,14 @@ def results(batch_id: str, no_wait: bool, failed: bool, output_path: str | None,
             retry = "the same `paceq run` with --retry-failed"
         else:
             batch = Batch(batch_id, open_broker())
-            meter = Meter(batch.broker, batch.id, not no_wait, is_terminal(output_path))
+            meter = ProgressLine(batch.broker, batch.id, not no_wait, is_terminal(output_path))
             tally, missing = write_batch(batch, output, meter, not no_wait, failed)
             retry = f"paceq retry {shlex.quote(batch_id)}"
     sys.exit(report(tally, missing, retry))
 
 
 def write_batch(
-    batch: Batch, output: Output, meter: Meter, wait: bool = True, failed_only: bool = False
+    batch: Batch, output: Output, meter: ProgressLine, wait: bool = True, failed_only: bool = False
 ) -> tuple[Tally, int]:
     """Returns the tally, and how many items have no outcome yet."""
     tally = Tally()

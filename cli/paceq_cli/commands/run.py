@@ -23,7 +23,7 @@ from paceq_cli.readers import Source, input_options
 from paceq_cli.resuming import Input, Mode, command_with, items_for, journal_for, open_input
 from paceq_cli.streams import STOP_SIGNALS, divert_prints, is_terminal, stop_on_signals
 from paceq_cli.writers import Output, open_output, output_options
-from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.journals import outputs_of_whole_runs, replace_earlier_runs
@@ -108,7 +108,7 @@ def run(
             identity = identity_of(actor, options, *launch.identity)
             journal = stack.enter_context(journal_for(identity, launch.fingerprint(), source, given, mode, broker))
             was_whole = journal.state.finished or not journal.extent
-            meter = Meter(broker, journal.id, not quiet, shares_terminal)
+            meter = ProgressLine(broker, journal.id, not quiet, shares_terminal)
             settings: dict[str, Any] = {"window": most_held, "ordered": not unordered, "retry": retry_failed}
             with _offering_resume(journal, given, mode), items_for(journal, given, mode) as items:
                 loop = Run(

@@ -18,7 +18,7 @@ from paceq_cli.completion import complete_job
 from paceq_cli.readers import Source, input_options
 from paceq_cli.streams import divert_prints, is_terminal, stop_on_signals
 from paceq_cli.writers import open_output, output_options
-from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.terminal import say
 from paceq_worker.targets import load_job
 
@@ -68,7 +68,9 @@ def submit(
             print(batch.id, file=stdout)
             return
         try:
-            tally, missing = write_batch(batch, output, Meter(batch.broker, batch.id, shares_terminal=shares_terminal))
+            tally, missing = write_batch(
+                batch, output, ProgressLine(batch.broker, batch.id, shares_terminal=shares_terminal)
+            )
         except (KeyboardInterrupt, OSError):
             say(f"paceq: the batch goes on; `paceq results {batch.id}` writes it, `paceq cancel {batch.id}` stops it")
             raise

@@ -20,7 +20,7 @@ from paceq.limits.limit import Concurrency, Limit, check_name
 from paceq.options.policy import DAY, Arguments
 from paceq.outcome import Error
 from paceq.store import PAGE, Patience, pack
-from paceq.store.records import Entry, Group, Header, NewBatch, Result
+from paceq.store.records import ChunkPart, Entry, Header, NewBatch, Result
 from paceq.units import parse_count, parse_duration
 from paceq.values import notes
 
@@ -299,12 +299,12 @@ class Feed:
                 rejected += [entry, rejection]
             else:
                 lanes.setdefault(keys, []).append(entry)
-        groups = [Group(len(entries), keys and list(keys)) for keys, entries in lanes.items()]  # type: ignore[arg-type]
+        parts = [ChunkPart(len(entries), keys and list(keys)) for keys, entries in lanes.items()]  # type: ignore[arg-type]
         blobs = [entry for entries in lanes.values() for entry in entries] + rejected
         patience, pause = self._patience(), _FIRST_PAUSE
         while True:
             try:
-                self.store.append(self._place(), self._route, groups, len(rejected) // 2, digest, blobs, patience)
+                self.store.append(self._place(), self._route, parts, len(rejected) // 2, digest, blobs, patience)
                 break
             except StoreFull:
                 if not (self._batch.streamed and patience()):

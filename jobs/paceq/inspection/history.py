@@ -9,10 +9,14 @@ from itertools import accumulate
 
 from paceq.inspection.model import History, Level, Measures, Times
 from paceq.store import Store, views
-from paceq.store.views import Cell, Ring, Series
+from paceq.store.views import Interval, Resolution, Series
 
 FLUSH = 2  # seconds between a worker's reports; it divides every step below
-RINGS = (Ring(10, 91), Ring(120, 91), Ring(900, 97))  # 15 minutes, 3 hours and a day, each with the interval under way
+RESOLUTIONS = (
+    Resolution(10, 91),
+    Resolution(120, 91),
+    Resolution(900, 97),
+)  # 15 minutes, 3 hours and a day, each with the interval under way
 FLEET = "fleet"
 
 _POOLS = {"job": 200, "limit": 200, "batch": 20}
@@ -28,7 +32,7 @@ def is_of_one_batch(name: str) -> bool:
     return re.fullmatch(r"batch:.*|run-[0-9a-f]{12,16}", name) is not None
 
 
-def series_of(cell: Cell, *, job: str | None = None, limit: str | None = None) -> Series:
+def series_of(cell: Interval, *, job: str | None = None, limit: str | None = None) -> Series:
     """Batches' own limits come and go, so they have a small pool apart, and cannot crowd out the others."""
     pool = "job" if limit is None else "batch" if is_of_one_batch(limit) else "limit"
     return Series(name_of(job, limit), cell, pool, _POOLS[pool], limit)
@@ -49,8 +53,8 @@ def count_into(bins: dict[int, int], times: list[float]) -> None:
         done = end
 
 
-def added(cells: Iterable[Cell]) -> Cell:
-    total, ran, waited = Cell(), Counter[int](), Counter[int]()
+def added(cells: Iterable[Interval]) -> Interval:
+    total, ran, waited = Interval(), Counter[int](), Counter[int]()
     for cell in cells:
         for name in (*_SUMS, "run_seconds", "wait_seconds"):
             setattr(total, name, getattr(total, name) + getattr(cell, name))
@@ -70,7 +74,7 @@ def _times(bins: dict[int, int], seconds: float = 0) -> Times:
     return Times(below[-1], seconds, *(1e-6 * 2 ** ((number - 2.5) / 4) for number in chosen))
 
 
-def _measures(cell: Cell, start: float, end: float) -> Measures:
+def _measures(cell: Interval, start: float, end: float) -> Measures:
     seconds = max(end - start, FLUSH)
     return Measures(
         start=start,
@@ -90,19 +94,19 @@ class _Window:
     """The intervals of the finest ring that covers the last `seconds`."""
 
     def __init__(self, now: float, seconds: float) -> None:
-        ring = next((each for each in RINGS if each.step * (each.size - 1) >= seconds), RINGS[-1])
+        ring = next((each for each in RESOLUTIONS if each.step * (each.size - 1) >= seconds), RESOLUTIONS[-1])
         last = int(now // ring.step)
         numbers = range(last - min(math.ceil(seconds / ring.step), ring.size - 1), last + 1)
         self.step, self.starts = ring.step, [number * ring.step for number in numbers]
         self.fields = ["total", *(f"{ring.step}:{number % ring.size}" for number in numbers)]
         self.end = now - now % FLUSH  # nothing later has been reported yet
 
-    def cells(self, row: list[Cell | None]) -> dict[int, Cell]:
+    def cells(self, row: list[Interval | None]) -> dict[int, Interval]:
         """Leaves out what an earlier lap of the ring wrote."""
         pairs = zip(self.starts, row[1:], strict=False)
         return {start: cell for start, cell in pairs if cell and cell.start == start}
 
-    def summary(self, row: list[Cell | None]) -> Measures:
+    def summary(self, row: list[Interval | None]) -> Measures:
         total = added(self.cells(row).values())
         # A young series goes by its age, unless it has too few jobs: one in its first second is not 60 a minute.
         began = row[0].start - FLUSH / 2 if row[0] and total.succeeded >= 10 else 0
@@ -120,7 +124,7 @@ def history(store: Store, name: str, seconds: float) -> History:
     row = views.cells(store, [name], window.fields + _LEVELS)[name]
     cells = window.cells(row)
     points = [
-        _measures(cells.get(start) or Cell(), start, min(start + window.step, window.end))
+        _measures(cells.get(start) or Interval(), start, min(start + window.step, window.end))
         for start in window.starts
         if start < window.end or start in cells
     ]

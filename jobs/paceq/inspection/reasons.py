@@ -9,7 +9,7 @@ from typing import get_args
 
 from paceq.inspection.model import Kind, Reason
 from paceq.store import Store, views
-from paceq.store.views import BatchView, Gate, Lane, Standing, WorkerView
+from paceq.store.views import BatchView, BucketState, Lane, LaneGroup, WorkerView
 from paceq.units import format_duration, format_rate, plural
 
 _WEIGHT = {kind: place for place, kind in enumerate(get_args(Kind))}
@@ -48,26 +48,26 @@ class Fleet:
             self._serving[queue, actor] = [each for each in self.live if queue in each.queues and actor in each.actors]
         return self._serving[queue, actor]
 
-    def of_gate(self, gate: Gate, lanes: list[Lane], waiting: int, delayed: int) -> list[Reason]:
-        """Why so many jobs of a gate do not run. `lanes` are some of those that they are in."""
-        reasons = list(self.of_route(gate.queue, gate.actor))
+    def of_group(self, group: LaneGroup, lanes: list[Lane], waiting: int, delayed: int) -> list[Reason]:
+        """Why so many jobs of a group do not run. `lanes` are some of those that they are in."""
+        reasons = list(self.of_route(group.queue, group.actor))
         if delayed and (not waiting or not reasons):
             reasons.append(self.delayed(min((lane.due for lane in lanes if lane.due), default=None)))
         if not waiting:
             return reasons if delayed else [each for each in reasons if each.kind == "no_worker"]
 
         held = [reason for lane in lanes for bucket in lane.buckets if (reason := self.of_bucket(bucket))]
-        if not gate.turns and not held:  # its lanes are all parked, and the sample missed them
-            names = ", ".join(repr(spec.name) for spec in gate.limits if spec.keyed)
+        if not group.turns and not held:  # its lanes are all parked, and the sample missed them
+            names = ", ".join(repr(spec.name) for spec in group.limits if spec.keyed)
             held.append(Reason("key", f"every key that has jobs is held by limit {names}", "see `paceq limit list`"))
-        workers = self.serving(gate.queue, gate.actor)
+        workers = self.serving(group.queue, group.actor)
         if workers and all(worker.running >= worker.slots for worker in workers):
             slots = sum(worker.slots for worker in workers)
             # While slots are what is short, a rate is spent only for the instant after each start.
             held = [each for each in held if each.kind != "rate" or (each.until or 0) > self.now + 1]
             text = f"every slot is busy ({slots:,} of {slots:,}, in {plural(len(workers), 'worker')})"
             held.append(Reason("slots", text, "add workers, or raise their --concurrency"))
-        if gate.alone and workers:
+        if group.alone and workers:
             held.append(Reason("alone", "a job lost its worker twice, and waits for an empty process to run alone in"))
         in_the_way = held or any(each.kind != "delayed" for each in reasons)
         return reasons + held if in_the_way else [_MEMORY if self._out_of_memory else _READY]
@@ -87,7 +87,7 @@ class Fleet:
             text = f"no worker knows job {actor!r} ({len(self.live):,} running)"
             yield Reason("no_worker", text, "start `paceq worker` on the code that declares it")
 
-    def of_bucket(self, bucket: Standing) -> Reason | None:
+    def of_bucket(self, bucket: BucketState) -> Reason | None:
         name, key = bucket.limit, bucket.key
         subject, target = f"limit {name!r}", quote(name)
         if key is not None and (bucket.key_paused or not bucket.paused):

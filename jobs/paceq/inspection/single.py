@@ -33,7 +33,7 @@ def status(id: str, broker: Broker | None = None) -> JobStatus:
     view, outcomes = views.job(broker.store, id)
     if outcomes:
         return _finished(broker, id, outcomes[0])
-    if view.gate:
+    if view.group:
         return unfinished(broker, id, view)
     if item := re.fullmatch(r"(.+):(\d{1,15})", id, re.ASCII):
         try:
@@ -54,7 +54,7 @@ def status(id: str, broker: Broker | None = None) -> JobStatus:
 def explained(broker: Broker, batch: BatchView) -> BatchStatus:
     fleet = Fleet(broker.store)
     sample = views.sample(broker.store, owners=[] if batch.ended else [batch.id])
-    return batch_status(batch, fleet, sample.lanes, {gate.id: gate for gate in sample.gates})
+    return batch_status(batch, fleet, sample.lanes, {group.id: group for group in sample.groups})
 
 
 def _finished(broker: Broker, id: str, finished: Finished, batch: BatchView | None = None) -> JobStatus:
@@ -66,22 +66,22 @@ def _finished(broker: Broker, id: str, finished: Finished, batch: BatchView | No
 
 
 def unfinished(broker: Broker, id: str, view: JobView) -> JobStatus:
-    gate = view.gate
-    assert gate and view.lane
+    group = view.group
+    assert group and view.lane
     progress = JobProgress(*view.progress) if view.progress else None  # type: ignore[arg-type]
     fleet = Fleet(broker.store)
     if view.worker:
         reasons = [Reason("cancelled", "cancelled, and its worker has been told to stop it")] if view.cancelling else []
         if all(worker.id != view.worker for worker in fleet.live):
             reasons.append(Reason("no_worker", "no worker: its own has gone silent", "the next one runs it again"))
-        return JobStatus(id, gate.actor, gate.queue, "running", view.attempts + 1, progress=progress, reasons=reasons)
+        return JobStatus(id, group.actor, group.queue, "running", view.attempts + 1, progress=progress, reasons=reasons)
     if view.due is not None and view.due > view.now:
         what = f"attempt {view.attempts + 1}, a retry," if view.attempts else "it was sent with a delay, and"
-        reasons = [fleet.delayed(view.due, what), *fleet.of_route(gate.queue, gate.actor)]
-        return JobStatus(id, gate.actor, gate.queue, "delayed", view.attempts, progress=progress, reasons=reasons)
-    reasons = ranked(fleet.of_gate(gate, views.sample(broker.store, lanes=[view.lane]).lanes, 1, 0))
+        reasons = [fleet.delayed(view.due, what), *fleet.of_route(group.queue, group.actor)]
+        return JobStatus(id, group.actor, group.queue, "delayed", view.attempts, progress=progress, reasons=reasons)
+    reasons = ranked(fleet.of_group(group, views.sample(broker.store, lanes=[view.lane]).lanes, 1, 0))
     return JobStatus(
-        id, gate.actor, gate.queue, "waiting", view.attempts, progress=progress, ahead=view.ahead, reasons=reasons
+        id, group.actor, group.queue, "waiting", view.attempts, progress=progress, ahead=view.ahead, reasons=reasons
     )
 
 

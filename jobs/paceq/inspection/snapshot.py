@@ -21,7 +21,7 @@ from paceq.inspection.reasons import Fleet, learned_rate, of_batch, ranked
 from paceq.limits.limit import named_limits
 from paceq.store import Store, views
 from paceq.store.records import Numbers
-from paceq.store.views import BatchView, Gate, Lane, LimitView, Sample
+from paceq.store.views import BatchView, Lane, LaneGroup, LimitView, Sample
 from paceq.units import format_rate
 
 _BLOCKED_KEYS = 10
@@ -59,14 +59,14 @@ def _pace(batch: BatchView, fleet: Fleet) -> float | None:
     return (batch.succeeded + batch.failed - 1) / age if age > 0.2 and batch.succeeded + batch.failed > 1 else None
 
 
-def batch_status(batch: BatchView, fleet: Fleet, lanes: list[Lane], gates: dict[str, Gate]) -> BatchStatus:
+def batch_status(batch: BatchView, fleet: Fleet, lanes: list[Lane], groups: dict[str, LaneGroup]) -> BatchStatus:
     """`lanes` are a sample of the batch's own."""
     reasons = [whole] if (whole := of_batch(batch)) else []
     if not batch.stopped and not batch.ended:
-        for gate_id in {lane.gate for lane in lanes}:
-            own = [lane for lane in lanes if lane.gate == gate_id]
-            gate = gates[gate_id]
-            reasons += fleet.of_gate(gate, own, min(gate.waiting, batch.waiting), min(gate.delayed, batch.delayed))
+        for group_id in {lane.group for lane in lanes}:
+            own = [lane for lane in lanes if lane.group == group_id]
+            group = groups[group_id]
+            reasons += fleet.of_group(group, own, min(group.waiting, batch.waiting), min(group.delayed, batch.delayed))
     left = batch.total - batch.succeeded - batch.failed - batch.cancelled
     pace = _pace(batch, fleet)
     stuck = batch.stopped or any(each.kind in ("paused", "no_worker") and each.key is None for each in reasons)
@@ -96,8 +96,8 @@ class Snapshot:
         self.fleet = Fleet(store)
 
     @cached_property
-    def _gates(self) -> dict[str, Gate]:
-        return views.gates(self.store)
+    def _groups(self) -> dict[str, LaneGroup]:
+        return views.groups(self.store)
 
     @cached_property
     def _unfinished(self) -> list[BatchView]:
@@ -105,85 +105,87 @@ class Snapshot:
 
     @cached_property
     def _sample(self) -> Sample:
-        gates = self._gates.values()
-        owners = [batch.id for batch in self._unfinished] + sorted({f"queue:{gate.queue}" for gate in gates})
-        return views.sample(self.store, gates=[gate.id for gate in gates if gate.turns], owners=owners, timers=True)
+        groups = self._groups.values()
+        owners = [batch.id for batch in self._unfinished] + sorted({f"queue:{group.queue}" for group in groups})
+        return views.sample(
+            self.store, groups=[group.id for group in groups if group.turns], owners=owners, timers=True
+        )
 
     @cached_property
     def _lanes(self) -> dict[str | None, list[Lane]]:
-        """By gate, and by batch."""
+        """By group, and by batch."""
         lanes = defaultdict(list)
         for lane in self._sample.lanes:
             lanes[lane.batch].append(lane)
-            lanes[lane.gate].append(lane)
+            lanes[lane.group].append(lane)
         return lanes
 
     @cached_property
     def _reasons(self) -> dict[str, list[Reason]]:
         return {
-            id: self.fleet.of_gate(gate, self._lanes[id], gate.waiting, gate.delayed)
-            for id, gate in self._gates.items()
+            id: self.fleet.of_group(group, self._lanes[id], group.waiting, group.delayed)
+            for id, group in self._groups.items()
         }
 
-    def _gates_by(self, field: str) -> dict[str, list[Gate]]:
+    def _groups_by(self, field: str) -> dict[str, list[LaneGroup]]:
         grouped = defaultdict(list)
-        for gate in self._gates.values():
-            if gate.queue not in self.fleet.private:
-                grouped[getattr(gate, field)].append(gate)
+        for group in self._groups.values():
+            if group.queue not in self.fleet.private:
+                grouped[getattr(group, field)].append(group)
         return grouped
 
-    def _backlog(self, gates: list[Gate]) -> dict[str, Any]:
+    def _backlog(self, groups: list[LaneGroup]) -> dict[str, Any]:
         return {
-            **{state: sum(getattr(gate, state) for gate in gates) for state in ("waiting", "delayed", "running")},
-            "oldest": _oldest((lane for gate in gates for lane in self._lanes[gate.id]), self.fleet.now),
-            "reasons": ranked(reason for gate in gates for reason in self._reasons[gate.id]),
+            **{state: sum(getattr(group, state) for group in groups) for state in ("waiting", "delayed", "running")},
+            "oldest": _oldest((lane for group in groups for lane in self._lanes[group.id]), self.fleet.now),
+            "reasons": ranked(reason for group in groups for reason in self._reasons[group.id]),
         }
 
     def batches(self, ended: int) -> tuple[list[BatchStatus], int]:
         """Also returns how many ended earlier than those."""
-        gates = {gate.id: gate for gate in self._sample.gates}
+        groups = {group.id: group for group in self._sample.groups}
         latest, earlier = views.latest_batches(self.store, "ended", ended)
         found = {batch.id: batch for batch in self._unfinished + latest}  # one may have ended between the two reads
-        return [batch_status(batch, self.fleet, self._lanes[id], gates) for id, batch in found.items()], earlier
+        return [batch_status(batch, self.fleet, self._lanes[id], groups) for id, batch in found.items()], earlier
 
     def queues(self) -> list[QueueStatus]:
-        gates, paused = self._gates_by("queue"), self.fleet.paused
+        groups, paused = self._groups_by("queue"), self.fleet.paused
         workers = Counter(queue for worker in self.fleet.live for queue in worker.queues)
         return [
-            QueueStatus(name, name in paused, workers[name], **self._backlog(gates[name]))
-            for name in sorted({*gates, *workers, *paused})
+            QueueStatus(name, name in paused, workers[name], **self._backlog(groups[name]))
+            for name in sorted({*groups, *workers, *paused})
         ]
 
     def jobs(self) -> list[ActorStatus]:
-        gates = self._gates_by("actor")
+        groups = self._groups_by("actor")
         workers = Counter(actor for worker in self.fleet.live for actor in worker.actors)
-        names = sorted({*gates, *workers})
+        names = sorted({*groups, *workers})
         recent = history.recent(self.store, self.fleet.now, [history.name_of(job=name) for name in names])
         return [
-            ActorStatus(name, workers[name], measures, **self._backlog(gates[name]))
+            ActorStatus(name, workers[name], measures, **self._backlog(groups[name]))
             for name, measures in zip(names, recent.values(), strict=True)
         ]
 
     def limits(self) -> list[LimitStatus]:
-        gates, named = defaultdict(list), set()
-        for gate in self._gates.values():
-            named.update(named_limits([spec.name for spec in gate.limits], gate.actor))
-            for spec in gate.limits:
-                gates[spec.name].append(gate)
+        groups, named = defaultdict(list), set()
+        for group in self._groups.values():
+            named.update(named_limits([spec.name for spec in group.limits], group.actor))
+            for spec in group.limits:
+                groups[spec.name].append(group)
         # The name that a job has beside its other limits is shown only once something is set on it.
-        bare = gates.keys() - named
+        bare = groups.keys() - named
         found = [view for view in views.limits(self.store) if view.numbers or view.key_count or view.name not in bare]
         found.sort(key=lambda view: view.name)
         recent = history.recent(self.store, self.fleet.now, [history.name_of(limit=view.name) for view in found])
-        return [self._limit(view, gates[view.name], each) for view, each in zip(found, recent.values(), strict=True)]
+        return [self._limit(view, groups[view.name], each) for view, each in zip(found, recent.values(), strict=True)]
 
-    def _limit(self, view: LimitView, gates: list[Gate], recent: Measures) -> LimitStatus:
+    def _limit(self, view: LimitView, groups: list[LaneGroup], recent: Measures) -> LimitStatus:
         bounds, override = _bounds(view.numbers), _bounds(view.override) if view.override else None
         keyed = any(spec.keyed for spec in view.declared)
-        buckets = (bucket for gate in gates for lane in self._lanes[gate.id] for bucket in lane.buckets)
+        buckets = (bucket for group in groups for lane in self._lanes[group.id] for bucket in lane.buckets)
         held = (self.fleet.of_bucket(bucket) for bucket in buckets if bucket.limit == view.name)
         by_key = {reason.key: reason for reason in held if reason and reason.key is not None}
-        backlog = self._backlog(gates)
+        backlog = self._backlog(groups)
         backlog["reasons"] = [reason for reason in backlog["reasons"] if reason.limit == view.name]
         holders = [
             Holder(_bounds(spec), _HOLDERS[holder.kind].format(holder.who), holder.counts)

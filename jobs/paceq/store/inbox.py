@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from paceq.context import INTERRUPTIBLE, running
 from paceq.forks import stop_in_fork
 from paceq.store.connection import topology
-from paceq.store.connection.connection import Link
+from paceq.store.connection.connection import Connection
 from paceq.store.connection.urls import Client
 
 T = TypeVar("T")
@@ -24,14 +24,14 @@ _FOLLOW = 1.0  # the least time between two questions to the Sentinels
 
 
 class Inbox:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.pid = os.getpid()
         # By topic: an outcome that came with its wake-up, to save a look. It counts only if it bears the ticket of the
         # latest listener, since one asked for by an earlier wait may be from before a retry.
         self.enclosed: dict[str, bytes] = {}
         self.tickets: dict[str, str] = {}
         self._serial = itertools.count()
-        self._link = link
+        self._connection = connection
         self._name = secrets.token_hex(8)
         self._lock = threading.Lock()
         self._listeners: dict[str, list[Callable[[], object]]] = {}
@@ -92,11 +92,11 @@ class Inbox:
     def _pop(self, client: Client) -> Any:
         # Every worker and collector has this thread, so it also keeps them on the master that the Sentinels name.
         if time.monotonic() - self._asked > _FOLLOW:
-            topology.ask_sentinels(topology.master_of(client, self._link.prefix).connection_pool)
+            topology.ask_sentinels(topology.master_of(client, self._connection.prefix).connection_pool)
             self._asked = time.monotonic()
-        key = f"{self._link.prefix}inbox:{self._name}"
+        key = f"{self._connection.prefix}inbox:{self._name}"
         try:
-            return self._link.execute(client, "BLMPOP", _BLOCK, 1, key, "LEFT", "COUNT", 999)
+            return self._connection.execute(client, "BLMPOP", _BLOCK, 1, key, "LEFT", "COUNT", 999)
         except Exception:
             stop_in_fork(self.pid)
             # A wake-up may have gone with the connection, even if the next try succeeds.
@@ -107,7 +107,7 @@ class Inbox:
     def _receive(self) -> None:
         while True:
             try:
-                popped = self._link.persist(self._pop, lambda: False)
+                popped = self._connection.persist(self._pop, lambda: False)
                 topics = set(map(self._open, popped[1])) if popped else set()
             except Exception:
                 # The store is away, or was closed under this thread.

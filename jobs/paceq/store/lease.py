@@ -201,7 +201,7 @@ class Lease:
             "update": info if self._told and self._told is not info else None,
             "reports": outgoing.reports,
             "progress": outgoing.progress,
-            "tickets": outgoing.tickets,
+            "requests": outgoing.requests,
             "free": min(outgoing.free, PAGE),
             "allowance": 1.5 * max(_median(self._round_trips), _median(self.lags)) + 0.005,
             "known_batches": list(self._headers),
@@ -242,7 +242,9 @@ class Lease:
         for grant in reply.grants:
             entries: Any = attached[taken : taken + grant.count]
             header = self._headers[grant.batch] if grant.batch else None
-            claims.append(Claim(grant, reply.gates[grant.gate], header, entries, self.term, reply.time, sent, received))
+            claims.append(
+                Claim(grant, reply.groups[grant.group], header, entries, self.term, reply.time, sent, received)
+            )
             taken += grant.count
         while len(self._headers) > 16:
             del self._headers[next(iter(self._headers))]

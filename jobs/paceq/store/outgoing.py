@@ -11,21 +11,21 @@ import msgspec
 from paceq.errors import EncodeError
 from paceq.outcome import Error
 from paceq.store import pack
-from paceq.store.records import Ended, Report, Result, Tickets
+from paceq.store.records import Ended, Report, Requests, Result
 
 log = logging.getLogger("paceq.worker")
 
 
 @dataclass(slots=True)
 class Outgoing:
-    """`blobs` are those of each report in turn, followed by the entries of new tickets."""
+    """`blobs` are those of each report in turn, followed by the entries of new requests."""
 
     free: int = 0
     reports: list[Report] = field(default_factory=list)
     blobs: list[bytes] = field(default_factory=list)
     progress: dict[str, tuple[float, float | None]] | None = None
-    tickets: Tickets | None = None
-    on_ended: Callable[[list[Ended]], None] | None = None  # is told which of the watched tickets have ended
+    requests: Requests | None = None
+    on_ended: Callable[[list[Ended]], None] | None = None  # is told which of the watched requests have ended
 
     def smaller(self, error: EncodeError) -> list[Outgoing]:
         """What to send in place of this, in order: two halves or, for a single job, its failure with `error`."""
@@ -41,7 +41,7 @@ class Outgoing:
         log.error("Job %s failed, as its outcome cannot be stored: %s", reports[0].ids[0], error)
         attempts = msgspec.msgpack.decode(self.blobs[0])[1]  # A `Result` and an `Entry` both have them second.
         result = pack(Result("failed", attempts, Error(type(error).__name__, str(error))))
-        failed = msgspec.structs.replace(reports[0], verdict="failed", blobs=1, sends=None, keep=None)
+        failed = msgspec.structs.replace(reports[0], ending="failed", blobs=1, sends=None, keep=None)
         return [replace(self, reports=[failed], blobs=[result, *self.blobs[_blob_count(reports[0]) :]])]
 
 

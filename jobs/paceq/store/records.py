@@ -7,7 +7,7 @@ from msgspec import Struct
 from paceq.outcome import Error
 
 State = Literal["succeeded", "failed", "cancelled"]
-Verdict = State | Literal["retry", "moved", "returned", "throttled", "released"]
+Ending = State | Literal["retry", "moved", "returned", "throttled", "released"]
 Cause = Literal["stopped", "died", "overdue"]
 Action = Literal["cancel", "retry", "delete"]
 
@@ -36,7 +36,7 @@ class LimitSpec(Numbers, kw_only=True):
 
 
 class Route(Record):
-    """What picks a job's gate. `keep` is how long the outcome of a single job that did not succeed stays."""
+    """What picks a job's group. `keep` is how long the outcome of a single job that did not succeed stays."""
 
     queue: str
     actor: str
@@ -124,7 +124,7 @@ class Opened(Struct):
     sealed: bool = False
 
 
-class Group(Record):
+class ChunkPart(Record):
     """So many entries of a chunk that share their limit keys."""
 
     count: int
@@ -172,7 +172,7 @@ class Permit(Struct):
     allowance: float
 
 
-class Run(Record):
+class Timing(Record):
     claimed: float
     seconds: float
     overloaded: bool = False
@@ -183,24 +183,24 @@ class Report(Record):
 
     lane: str
     ids: list[str]
-    verdict: Verdict
+    ending: Ending
     blobs: int = 0
     keep: float | None = None
     delay: float | None = None
     route: Route | None = None
     keys: list[str] | None = None
     sends: list[Send] | None = None
-    lingers_as: str | None = None  # the job has not stopped, and keeps its slot under this id
+    abandoned_as: str | None = None  # the job has not stopped, and keeps its slot under this id
     permit: Permit | None = None
     unused: bool = False
     settled: dict[str, float] | None = None
     retry_after: float | None = None
     limit: str | None = None
-    runs: list[Run] | None = None
+    runs: list[Timing] | None = None
     error: Error | None = None  # what an item's attempt raised; most reports give only its type
 
 
-class Tickets(Record):
+class Requests(Record):
     """What changes among a process's callers of `Limit.acquire`. The entries of those `asked` travel as blobs."""
 
     asked: list[Send] = []
@@ -209,7 +209,7 @@ class Tickets(Record):
 
 
 class Ended(Struct):
-    """A ticket that is no longer in line. It has an error if the store failed it, and none if it was dropped."""
+    """A request that is no longer in line. It has an error if the store failed it, and none if it was dropped."""
 
     id: str
     error: Error | None = None
@@ -219,7 +219,7 @@ class Grant(Struct):
     """So many claimed entries of one lane. `starts` are offsets from the exchange, if a rate applies."""
 
     lane: str
-    gate: str
+    group: str
     count: int
     batch: str | None = None
     keys: list[str] | None = None
@@ -232,7 +232,7 @@ class Exchanged(Struct):
     time: float = 0
     look_again: float = 0
     grants: list[Grant] = []
-    gates: dict[str, Route] = {}
+    groups: dict[str, Route] = {}
     headers: list[str] = []
     cancels: list[str] = []
     ended: list[Ended] = []

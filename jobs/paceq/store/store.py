@@ -10,15 +10,15 @@ import msgspec
 
 from paceq.context import running
 from paceq.errors import StoreError, StoreFull
-from paceq.store.connection.connection import ALWAYS_FITS, Link, Patience
+from paceq.store.connection.connection import ALWAYS_FITS, Connection, Patience
 from paceq.store.inbox import Inbox
 from paceq.store.records import (
     Action,
     Cause,
+    ChunkPart,
     Entry,
     Exchanged,
     Finished,
-    Group,
     NewBatch,
     Numbers,
     Opened,
@@ -48,7 +48,7 @@ class _Facts(msgspec.Struct):
     size: int = 0
 
 
-class Store(Link):
+class Store(Connection):
     _inbox: Inbox | None = None
     _largest_taken = ALWAYS_FITS
 
@@ -120,14 +120,14 @@ class Store(Link):
         self,
         place: dict[str, Any],
         route: Route,
-        groups: list[Group],
+        parts: list[ChunkPart],
         rejected: int,
         digest: str,
         blobs: list[bytes],
         patience: Patience,
     ) -> None:
         """`place` is the batch's id, its writer and the offset."""
-        arguments = {**place, "route": route, "groups": groups, "rejected": rejected, "digest": digest}
+        arguments = {**place, "route": route, "parts": parts, "rejected": rejected, "digest": digest}
         self._call_even_if_full("batch_append", arguments, _Reply, object, blobs, patience, True)
 
     def report_batch(

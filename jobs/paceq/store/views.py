@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Raw, Struct, msgpack
 
 from paceq.outcome import Error
-from paceq.store.connection.connection import Link
+from paceq.store.connection.connection import Connection
 from paceq.store.records import Entry, Finished, LimitSpec, Numbers, Record, WorkerInfo
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Scanned(Struct):
     size: int = 0
 
 
-class Gate(Struct):
+class LaneGroup(Struct):
     id: str
     queue: str
     actor: str
@@ -76,7 +76,7 @@ class WorkerView(WorkerInfo, kw_only=True):
     vitals: Vitals | None = None
 
 
-class Standing(Struct):
+class BucketState(Struct):
     """What one limit, under one key, says to a lane's next job."""
 
     limit: str
@@ -95,9 +95,9 @@ class Standing(Struct):
 
 class Lane(Struct):
     id: str
-    gate: str
+    group: str
     waiting: int
-    buckets: list[Standing]
+    buckets: list[BucketState]
     batch: str | None = None
     since: float | None = None  # of its next job
     due: float | None = None  # of its first delayed job
@@ -105,7 +105,7 @@ class Lane(Struct):
 
 class Sample(Struct):
     lanes: list[Lane]
-    gates: list[Gate]
+    groups: list[LaneGroup]
 
 
 class Setting(Numbers):
@@ -138,7 +138,7 @@ class LimitView(Struct):
 class JobView(Struct):
     now: float
     lane: str | None = None
-    gate: Gate | None = None
+    group: LaneGroup | None = None
     attempts: int = 0
     progress: list[float | None] | None = None  # Lua drops a total that is nil
     cancelling: bool = False
@@ -147,7 +147,7 @@ class JobView(Struct):
     worker: str | None = None
 
 
-class Cell(Struct, omit_defaults=True):
+class Interval(Struct, omit_defaults=True):
     """Sums over an interval. `ran` and `waited` count attempts by the bin of their time."""
 
     start: float = 0
@@ -179,24 +179,24 @@ class Aborted(Struct):
     count: int
 
 
-class Ring(Struct):
+class Resolution(Struct):
     step: int
     size: int
 
 
 class Series(Record):
     name: str
-    cell: Cell
+    cell: Interval
     pool: str | None = None
     size: int = 0
     limit: str | None = None
 
 
-def _scan(link: Link, script: str, arguments: dict[str, Any], kind: type[T]) -> tuple[Scanned, list[T]]:
+def _scan(connection: Connection, script: str, arguments: dict[str, Any], kind: type[T]) -> tuple[Scanned, list[T]]:
     """A record may come twice, if the hash shrinks meanwhile."""
     cursor, found = "0", []
     while True:
-        scanned, some = link.call(script, {**arguments, "cursor": cursor}, Scanned, kind)
+        scanned, some = connection.call(script, {**arguments, "cursor": cursor}, Scanned, kind)
         found += some
         if (cursor := scanned.cursor) == "0":
             return scanned, found
@@ -206,93 +206,101 @@ def _steps(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def gates(link: Link) -> dict[str, Gate]:
-    return {gate.id: gate for gate in _scan(link, "inspect_records", {"table": "gates"}, Gate)[1]}
+def groups(connection: Connection) -> dict[str, LaneGroup]:
+    return {group.id: group for group in _scan(connection, "inspect_records", {"table": "groups"}, LaneGroup)[1]}
 
 
-def unfinished_batches(link: Link) -> list[BatchView]:
-    return [*{each.id: each for each in _scan(link, "inspect_batches", {"list": "unfinished"}, BatchView)[1]}.values()]
+def unfinished_batches(connection: Connection) -> list[BatchView]:
+    return [
+        *{each.id: each for each in _scan(connection, "inspect_batches", {"list": "unfinished"}, BatchView)[1]}.values()
+    ]
 
 
-def latest_batches(link: Link, which: Literal["ended", "failing"], count: int) -> tuple[list[BatchView], int]:
+def latest_batches(
+    connection: Connection, which: Literal["ended", "failing"], count: int
+) -> tuple[list[BatchView], int]:
     """Return up to `count` of them, latest first, and how many there are beyond those."""
     found: dict[str, BatchView] = {}
     start = 0
     while True:
         step = min(100, count - start)
-        scanned, some = link.call("inspect_batches", {"list": which, "start": start, "count": step}, Scanned, BatchView)
+        scanned, some = connection.call(
+            "inspect_batches", {"list": which, "start": start, "count": step}, Scanned, BatchView
+        )
         found |= {each.id: each for each in some}
         if (start := start + step) >= min(count, scanned.size):
             return [*found.values()], max(0, scanned.size - start)
 
 
-def workers(link: Link) -> tuple[Scanned, list[WorkerView]]:
-    scanned, found = _scan(link, "inspect_records", {"table": "workers"}, WorkerView)
+def workers(connection: Connection) -> tuple[Scanned, list[WorkerView]]:
+    scanned, found = _scan(connection, "inspect_records", {"table": "workers"}, WorkerView)
     return scanned, [*{each.id: each for each in found}.values()]
 
 
-def limits(link: Link) -> list[LimitView]:
-    return [*{each.name: each for each in _scan(link, "inspect_limits", {}, LimitView)[1]}.values()]
+def limits(connection: Connection) -> list[LimitView]:
+    return [*{each.name: each for each in _scan(connection, "inspect_limits", {}, LimitView)[1]}.values()]
 
 
 def sample(
-    link: Link,
+    connection: Connection,
     *,
     lanes: Sequence[str] = (),
-    gates: Sequence[str] = (),
+    groups: Sequence[str] = (),
     owners: Sequence[str] = (),
     timers: bool = False,
 ) -> Sample:
     """Read about 32 lanes a call."""
     steps: list[dict[str, Any]] = [{"lanes": lanes, "timers": timers}] if lanes or timers else []
-    steps += [{"gates": some} for some in _steps(gates, 32)] + [{"owners": some} for some in _steps(owners, 4)]
-    samples = [link.call("inspect_lanes", step, Sample)[0] for step in steps]
+    steps += [{"groups": some} for some in _steps(groups, 32)] + [{"owners": some} for some in _steps(owners, 4)]
+    samples = [connection.call("inspect_lanes", step, Sample)[0] for step in steps]
     found = {lane.id: lane for each in samples for lane in each.lanes}
-    return Sample([*found.values()], [gate for each in samples for gate in each.gates])
+    return Sample([*found.values()], [group for each in samples for group in each.groups])
 
 
-def batch(link: Link, name: str, index: int | None = None, failures: int = 0) -> tuple[BatchView, list[Finished]]:
+def batch(
+    connection: Connection, name: str, index: int | None = None, failures: int = 0
+) -> tuple[BatchView, list[Finished]]:
     arguments = {"name": name, "index": None if index is None else str(index), "failures": failures or None}
-    return link.call("inspect_batch", arguments, BatchView, Finished)
+    return connection.call("inspect_batch", arguments, BatchView, Finished)
 
 
-def job(link: Link, job_id: str) -> tuple[JobView, list[Finished]]:
-    return link.call("inspect_job", {"id": job_id}, JobView, Finished)
+def job(connection: Connection, job_id: str) -> tuple[JobView, list[Finished]]:
+    return connection.call("inspect_job", {"id": job_id}, JobView, Finished)
 
 
-def entry(link: Link, job_id: str) -> Entry | None:
+def entry(connection: Connection, job_id: str) -> Entry | None:
     """A single job as it is stored. One that succeeded has no payload."""
-    view, found = link.call("inspect_job", {"id": job_id, "entry": True}, JobView, Raw)
+    view, found = connection.call("inspect_job", {"id": job_id, "entry": True}, JobView, Raw)
     if not found:
         return None
-    return msgpack.decode(found[0], type=Entry) if view.gate else msgpack.decode(found[0], type=Finished).entry
+    return msgpack.decode(found[0], type=Entry) if view.group else msgpack.decode(found[0], type=Finished).entry
 
 
 def failed(
-    link: Link, count: int, actor: str | None, within: float | None, after: str | None
+    connection: Connection, count: int, actor: str | None, within: float | None, after: str | None
 ) -> tuple[list[Finished], str | None]:
     arguments = {"count": count, "actor": actor, "within": within, "after": after}
-    scanned, found = link.call("inspect_failed", arguments, Scanned, Finished)
+    scanned, found = connection.call("inspect_failed", arguments, Scanned, Finished)
     return found, scanned.after
 
 
-def measured(link: Link, pool: str | None = None) -> Scanned:
+def measured(connection: Connection, pool: str | None = None) -> Scanned:
     """Return the store's time, and the names of a pool's series."""
-    return link.call("inspect_measures", {"pool": pool}, Scanned)[0]
+    return connection.call("inspect_measures", {"pool": pool}, Scanned)[0]
 
 
-def cells(link: Link, series: Sequence[str], fields: list[str]) -> dict[str, list[Cell | None]]:
-    found: list[Cell | None] = []
-    kind: Any = Cell | None
+def cells(connection: Connection, series: Sequence[str], fields: list[str]) -> dict[str, list[Interval | None]]:
+    found: list[Interval | None] = []
+    kind: Any = Interval | None
     for some in _steps(series, max(1, 200 // len(fields))):
-        found += link.call("inspect_measures", {"series": some, "fields": fields}, Scanned, kind)[1]
+        found += connection.call("inspect_measures", {"series": some, "fields": fields}, Scanned, kind)[1]
     return {name: list(row) for name, row in zip(series, _steps(found, len(fields)), strict=True)}
 
 
 def add_measures(
-    link: Link, lease: str, vitals: Vitals, at: float, rings: Sequence[Ring], series: Sequence[Series]
+    connection: Connection, lease: str, vitals: Vitals, at: float, rings: Sequence[Resolution], series: Sequence[Series]
 ) -> tuple[float, list[Aborted]]:
     """Try once. Return the store's time, and failures that the caller must report next."""
     arguments = {"lease": lease, "vitals": vitals, "at": at, "rings": rings, "series": series}
-    scanned, aborted = link.call("measure", arguments, Scanned, Aborted, patience=lambda: False)
+    scanned, aborted = connection.call("measure", arguments, Scanned, Aborted, patience=lambda: False)
     return scanned.now, aborted

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from paceq.store.connection.connection import Link
+from paceq.store.connection.connection import Connection
 
 _STEP = 250
 
@@ -42,16 +42,18 @@ class _Reply(Struct):
     lanes: list[str] = []
 
 
-def queued(link: Link, ids: Sequence[str]) -> tuple[float, dict[str, str]]:
+def queued(connection: Connection, ids: Sequence[str]) -> tuple[float, dict[str, str]]:
     """Return the store's time, and the lanes of those of these jobs that are waiting or delayed."""
     replies = [
-        link.call("inspect_queued", {"ids": ids[start : start + _STEP]}, _Reply)[0]
+        connection.call("inspect_queued", {"ids": ids[start : start + _STEP]}, _Reply)[0]
         for start in range(0, len(ids) or 1, _STEP)
     ]
     lanes = [lane for reply in replies for lane in reply.lanes]
     return replies[0].now, {id: lane for id, lane in zip(ids, lanes, strict=True) if lane}
 
 
-def share(link: Link, lease: str, own: Waiting | None) -> list[Waiting]:
+def share(connection: Connection, lease: str, own: Waiting | None) -> list[Waiting]:
     """Publish a worker's waiters and return every worker's; or, with None, withdraw them."""
-    return link.call("share_waits", {"lease": lease}, _Reply, Waiting, blobs=[msgpack.encode(own)] if own else [])[1]
+    return connection.call(
+        "share_waits", {"lease": lease}, _Reply, Waiting, blobs=[msgpack.encode(own)] if own else []
+    )[1]

@@ -57,11 +57,11 @@ class Attempt(MessageProxy, Context):
     retry: tuple[bytes, float | None] | None = None  # its payload and delay
 
     # What the next exchange commits. A plain success has no report of its own, only its result in `blobs`.
-    verdict: Report | None = None
+    ending: Report | None = None
     blobs: list[bytes]
     error_type: str | None = None
     overloaded = False
-    lingers = False  # it was given up on, but still runs and keeps its slot
+    abandoned = False  # it was given up on, but still runs and keeps its slot
 
     def __init__(self, claim: Claim, place: int, entry: Entry, plan: Plan) -> None:
         self.claim, self.place, self.entry, self.plan = claim, place, entry, plan

@@ -16,7 +16,7 @@ from paceq.errors import EncodeError, Fail, Throttled
 from paceq.outcome import CANCELLED, Error
 from paceq.store import pack
 from paceq.store.connection.connection import ALWAYS_FITS
-from paceq.store.records import Report, Result, State, Verdict
+from paceq.store.records import Ending, Report, Result, State
 from paceq.units import is_amount
 from paceq.values import messages
 from paceq_worker.calls import refusals
@@ -182,10 +182,10 @@ def _settle(attempt: Attempt, error: BaseException | None, data: bytes | None = 
 
 def _tell_batch(attempt: Attempt, error: BaseException) -> None:
     """The store counts a batch's errors by type, and keeps the first traceback. Those are slow to format."""
-    assert attempt.verdict
+    assert attempt.ending
     plan, now = attempt.plan, time.monotonic()
-    attempt.verdict.error = describe(error) if now > plan.described + 1 else Error(type(error).__name__, "")
-    if attempt.verdict.error.traceback:
+    attempt.ending.error = describe(error) if now > plan.described + 1 else Error(type(error).__name__, "")
+    if attempt.ending.error.traceback:
         plan.described = now
 
 
@@ -207,13 +207,13 @@ def _conclude(attempt: Attempt, state: State, error: Error | None, data: bytes |
         report.keep = attempt.plan.keep
 
 
-def _report(attempt: Attempt, verdict: Verdict, *blobs: bytes) -> Report:
+def _report(attempt: Attempt, ending: Ending, *blobs: bytes) -> Report:
     claim = attempt.claim
-    report = Report(claim.grant.lane, [attempt.entry.id], verdict, len(blobs), settled=attempt.settled)
+    report = Report(claim.grant.lane, [attempt.entry.id], ending, len(blobs), settled=attempt.settled)
     report.permit = claim.permit(attempt.place)
     report.unused = claim.grant.starts is not None and not attempt.started
-    outbox = attempt.outbox if verdict in ("succeeded", "failed", "retry") else None
+    outbox = attempt.outbox if ending in ("succeeded", "failed", "retry") else None
     report.sends = [send for send, _ in outbox] if outbox else None
-    attempt.verdict, attempt.blobs = report, [*blobs, *(entry for _, entry in outbox or ())]
+    attempt.ending, attempt.blobs = report, [*blobs, *(entry for _, entry in outbox or ())]
     attempt.ended = attempt.ended or time.monotonic()
     return report

@@ -27,7 +27,7 @@ class Watchdog(threading.Thread):
     def __init__(self, runner: Runner, lease: Lease) -> None:
         super().__init__(name="paceq-watchdog", daemon=True)
         self.on_stuck: Callable[[], None] = lambda: None  # only the end of the process will stop some job
-        self.given_up: WeakSet[Attempt] = WeakSet()
+        self.abandoned: WeakSet[Attempt] = WeakSet()
         self._runner, self._lease = runner, lease
         self._busy = threading.Event()
         self._stopped = False
@@ -43,7 +43,7 @@ class Watchdog(threading.Thread):
     def stop(self) -> None:
         self._stopped = True
         self._busy.set()
-        for attempt in [*self._runner.active, *self.given_up]:
+        for attempt in [*self._runner.active, *self.abandoned]:
             if attempt.runs:
                 self._end_programs(attempt)
         with self._lock:
@@ -84,7 +84,7 @@ class Watchdog(threading.Thread):
             if now > attempt.stopping_since + _HEAD_START and not patient:
                 self._end_programs(attempt)
             if now > attempt.stopping_since + _GRACE and not patient:
-                self.give_up(attempt)
+                self.abandon(attempt)
         elif overdue:
             self._runner.interrupt(attempt, TimeLimitExceeded)
 
@@ -93,13 +93,13 @@ class Watchdog(threading.Thread):
             if attempt.offspring and (thread := attempt.offspring.end_doomed()):
                 self._ending.add(thread)
 
-    def give_up(self, attempt: Attempt) -> None:
+    def abandon(self, attempt: Attempt) -> None:
         """Give a job that ignores its interrupt its outcome now. It keeps its slot until it stops."""
         task, variables = attempt.inside, attempt.variables
         if not (task and variables is not None and self._runner.active.pop(attempt, False)):
             return
-        attempt.lingers = True
-        self.given_up.add(attempt)
+        attempt.abandoned = True
+        self.abandoned.add(attempt)
         if attempt.stopping is TimeLimitExceeded and isinstance(task, asyncio.Task) and self._is_held_up(task):
             attempt.stopping = Shutdown  # so it is not to blame
         assert attempt.stopping

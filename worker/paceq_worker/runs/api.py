@@ -19,7 +19,7 @@ from paceq.units import plural
 from paceq.values.signature import Signature
 from paceq_worker.runs.code.fingerprint import changed_part, with_known_state, without_state
 from paceq_worker.runs.code.reach import fingerprint_of
-from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.journals import open_journal
@@ -184,7 +184,7 @@ def _collect(
     began, queue, rows = time.monotonic(), new_queue(), list[Row]()
     slots = bound_of(parse_numbers(concurrency=options.get("concurrency")), broker.policy_of(actor.actor_name))
     worker = Worker(broker, concurrency=slots or DEFAULT_SLOTS, queues=[queue], actors=[actor.actor_name])
-    workers, meter = _InProcess(worker), Meter(broker, journal.id, shown)
+    workers, meter = _InProcess(worker), ProgressLine(broker, journal.id, shown)
     total = len(items) if isinstance(items, Sized) else None
     run = Run(actor, options, items, journal, workers, meter, queue=queue, total=total, window=WINDOW, retry=True)
     worker.start()

@@ -17,7 +17,7 @@ from paceq.batches.stream import Stream
 from paceq.broker import Broker
 from paceq.errors import PaceqError, StoreError
 from paceq.options.policy import DAY
-from paceq_worker.runs.display.progress import Meter
+from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.summary import Tally
 from paceq_worker.runs.journal import PAGE_BYTES, Journal
 from paceq_worker.runs.recovery import earlier_outcome
@@ -49,7 +49,7 @@ class Run:
         items: Iterable[Any],
         journal: Journal,
         workers: Workers,
-        meter: Meter,
+        meter: ProgressLine,
         *,
         queue: str,
         total: int | None,

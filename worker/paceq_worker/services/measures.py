@@ -18,7 +18,7 @@ from paceq.limits.limit import named_limits
 from paceq.store import Store, views
 from paceq.store.lease import Claim
 from paceq.store.records import Route
-from paceq.store.views import Aborted, Cell, Series, Vitals
+from paceq.store.views import Aborted, Interval, Series, Vitals
 from paceq_worker.execution.attempt import Attempt
 
 log = logging.getLogger("paceq.worker")
@@ -30,7 +30,7 @@ _PACE_FLUSHES, _PACE_BATCHES = 15, 100
 _COUNTED = {"succeeded": "succeeded", "failed": "failed", "cancelled": "cancelled", "retry": "retries"}
 _COUNTED["throttled"] = "refusals"
 
-_Share = tuple[Cell, str, dict[str, float]]  # sums, their job, and for each of its limits the cost beyond 1 a start
+_Share = tuple[Interval, str, dict[str, float]]  # sums, their job, and for each of its limits the cost beyond 1 a start
 
 
 def resident_memory() -> int:
@@ -41,7 +41,7 @@ def resident_memory() -> int:
 
 def _share_of(aborted: Aborted) -> _Share:
     timeouts = aborted.count if aborted.error == "TimeLimitExceeded" else 0
-    cell = Cell(failed=aborted.count, errors=aborted.count, timeouts=timeouts)
+    cell = Interval(failed=aborted.count, errors=aborted.count, timeouts=timeouts)
     return cell, aborted.actor, dict.fromkeys(named_limits(aborted.limits, aborted.actor), 0)
 
 
@@ -56,11 +56,11 @@ def _series(shares: list[_Share]) -> list[Series]:
     return series + [history.series_of(history.added(cells), limit=name) for name, cells in limits.items()]
 
 
-class _Tally:
-    """The attempts of one gate and batch since the last flush."""
+class _Sums:
+    """The attempts of one group and batch since the last flush."""
 
     def __init__(self, route: Route) -> None:
-        self.route, self.cell = route, Cell()
+        self.route, self.cell = route, Interval()
         self.runs: list[float] = []
         self.waits: list[float] = []
         self.irregular = 0  # how many of `runs` were counted one by one; the rest are plain successes
@@ -69,7 +69,7 @@ class _Tally:
     def add(self, attempt: Attempt) -> None:
         """Anything but a plain success at the first attempt."""
         cell, entry = self.cell, attempt.entry
-        if counted := _COUNTED.get(attempt.verdict.verdict if attempt.verdict else "succeeded"):
+        if counted := _COUNTED.get(attempt.ending.ending if attempt.ending else "succeeded"):
             setattr(cell, counted, getattr(cell, counted) + 1)
         cell.errors += attempt.error_type is not None
         cell.timeouts += attempt.error_type == "TimeLimitExceeded"
@@ -94,12 +94,12 @@ class _Tally:
         self.runs, self.waits, self.irregular = [], [], 0
 
 
-class Meter:
+class Measurer:
     """`observe` is called on the lease's thread; all else happens on a thread of its own."""
 
     def __init__(self, store: Store, lease_id: str, active: dict[Attempt, bool]) -> None:
         self._store, self._lease_id, self._active = store, lease_id, active
-        self._tallies: dict[tuple[str, str | None], _Tally] = {}
+        self._tallies: dict[tuple[str, str | None], _Sums] = {}
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep, name="paceq-meter", daemon=True)
         self._unsent: deque[tuple[Vitals, float, list[Series]]] = deque(maxlen=_UNSENT)
@@ -128,15 +128,15 @@ class Meter:
                         tally.fold()
                     runs, waits, to_store = tally.runs, tally.waits, claim.time - claim.received
                 entry, started = attempt.entry, attempt.started
-                if attempt.verdict or entry.attempts or entry.costs or entry.refused:
+                if attempt.ending or entry.attempts or entry.costs or entry.refused:
                     tally.add(attempt)
                 else:
                     runs.append(attempt.ended - started)
                     waits.append(started + to_store - entry.since)
 
-    def _tally(self, claim: Claim) -> _Tally:
-        key = claim.grant.gate, claim.grant.batch
-        return self._tallies.get(key) or self._tallies.setdefault(key, _Tally(claim.route))
+    def _tally(self, claim: Claim) -> _Sums:
+        key = claim.grant.group, claim.grant.batch
+        return self._tallies.get(key) or self._tallies.setdefault(key, _Sums(claim.route))
 
     def _keep(self) -> None:
         self._queue_calls(self._vitals(), time.time(), [])
@@ -184,7 +184,7 @@ class Meter:
         try:
             while self._unsent:
                 vitals, at, series = self._unsent[0]
-                now, aborted = views.add_measures(self._store, self._lease_id, vitals, at, history.RINGS, series)
+                now, aborted = views.add_measures(self._store, self._lease_id, vitals, at, history.RESOLUTIONS, series)
                 self._skew = now - time.time()
                 self._unsent.popleft()
                 if aborted:

@@ -8,7 +8,7 @@ really working, may pass, and so frees the waiter.
 from typing import NamedTuple
 
 from paceq.store import Store, views
-from paceq.store.views import Gate, Lane
+from paceq.store.views import Lane, LaneGroup
 from paceq.store.waiters import Need, Waiter, Waiting
 
 _LANES_A_CALL = 32
@@ -51,12 +51,12 @@ class Standstill:
     def _read(self, store: Store, needs: set[Need]) -> None:
         lanes = [need.name for need in needs if need.kind == "lane"]
         actors = {need.name for need in needs if need.kind == "room"}
-        self._backlogs = [gate for gate in views.gates(store).values() if gate.actor in actors] if actors else []
+        self._backlogs = [group for group in views.groups(store).values() if group.actor in actors] if actors else []
         samples = [views.sample(store, lanes=lanes[i : i + _LANES_A_CALL]) for i in range(0, len(lanes), _LANES_A_CALL)]
-        queues = list({gate.queue for gate in self._backlogs})
-        samples.append(views.sample(store, gates=[gate.id for gate in self._backlogs], owners=queues))
+        queues = list({group.queue for group in self._backlogs})
+        samples.append(views.sample(store, groups=[group.id for group in self._backlogs], owners=queues))
         self._lanes = {lane.id: lane for sample in samples for lane in sample.lanes}
-        self._gates = {gate.id: gate for sample in samples for gate in sample.gates}
+        self._groups = {group.id: group for sample in samples for group in sample.groups}
         self._workers = [worker for worker in views.workers(store)[1] if worker.alive] if lanes or actors else []
 
     def _obstacle(self, need: Need) -> Obstacle | None:
@@ -65,7 +65,7 @@ class Standstill:
         if need.kind == "room":
             return self._of_backlog(need.name)
         lane = self._lanes.get(need.name)
-        return (self._of_limits(lane) or self._of_workers(self._gates[lane.gate])) if lane else None
+        return (self._of_limits(lane) or self._of_workers(self._groups[lane.group])) if lane else None
 
     def _of_limits(self, lane: Lane, shared_only: bool = False) -> Obstacle | None:
         for bucket in lane.buckets:
@@ -75,36 +75,36 @@ class Standstill:
                     return Obstacle(ids, f"every slot of limit {bucket.limit!r} is held by a job that is waiting")
         return None
 
-    def _of_workers(self, gate: Gate) -> Obstacle | None:
+    def _of_workers(self, group: LaneGroup) -> Obstacle | None:
         ids: set[str] = set()
         for worker in self._workers:
-            if gate.queue in worker.queues and gate.actor in worker.actors:
+            if group.queue in worker.queues and group.actor in worker.actors:
                 if (waiting := self._fleet.get(worker.id)) is None:
                     return None
                 held = [waiter.id for waiter in waiting.waiters if waiter.id in self.stuck]
                 if len(held) < waiting.slots:
                     return None
                 ids.update(held if waiting.slots else ())  # one that is leaving makes way for another
-        cause = f"every slot of the workers that run {gate.actor} is held by a job that is waiting"
+        cause = f"every slot of the workers that run {group.actor} is held by a job that is waiting"
         return Obstacle(frozenset(ids), cause) if ids else None
 
     def _of_backlog(self, actor: str) -> Obstacle | None:
         """Room comes when any job of the backlog ends, so all of them must be held up."""
-        gates = [gate for gate in self._backlogs if gate.actor == actor]
+        groups = [group for group in self._backlogs if group.actor == actor]
         ids = {id for id, waiter in self.stuck.items() if waiter.actor == actor}
-        if sum(gate.running for gate in gates) > len(ids):
+        if sum(group.running for group in groups) > len(ids):
             return None
-        for gate in gates:
-            if gate.waiting + gate.delayed:
-                if not (obstacle := self._of_workers(gate) or self._of_lanes(gate)):
+        for group in groups:
+            if group.waiting + group.delayed:
+                if not (obstacle := self._of_workers(group) or self._of_lanes(group)):
                     return None
                 ids |= obstacle.ids
         return Obstacle(frozenset(ids), "each job in it is waiting, or needs a slot of one that is") if ids else None
 
-    def _of_lanes(self, gate: Gate) -> Obstacle | None:
-        """A limit with no key holds up the whole gate. Keys do only if the sample shows all its jobs behind them."""
-        lanes = [lane for lane in self._lanes.values() if lane.gate == gate.id]
+    def _of_lanes(self, group: LaneGroup) -> Obstacle | None:
+        """A limit with no key holds up the whole group. Keys do only if the sample shows all its jobs behind them."""
+        lanes = [lane for lane in self._lanes.values() if lane.group == group.id]
         held = [(lane, obstacle) for lane in lanes if (obstacle := self._of_limits(lane))]
-        if held and sum(lane.waiting for lane, _ in held) >= gate.waiting + gate.delayed:
+        if held and sum(lane.waiting for lane, _ in held) >= group.waiting + group.delayed:
             return Obstacle(frozenset(id for _, obstacle in held for id in obstacle.ids), held[0][1].cause)
         return next((shared for lane, _ in held if (shared := self._of_limits(lane, shared_only=True))), None)

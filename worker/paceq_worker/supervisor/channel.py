@@ -19,7 +19,7 @@ SHUTDOWN_TIMEOUT = 25.0  # inside the 30 s that Kubernetes gives
 BEATS, DEADLINE = range(2)
 SHARED_SIZE = 16
 
-DEPUTY = "deputy"  # in place of a fork: see guarantor.py
+DEPUTY = "deputy"  # in place of a fork: see renewer.py
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ class Child:
         with noting_sends(self._tell_of_sends) if settings.quiet else nullcontext():  # A run's summary names them.
             self._worker.serve()
         if self._worker.slots.busy:
-            atexit.unregister(acquire.close_desks)  # those jobs keep what they acquired until this process is gone
+            atexit.unregister(acquire.close_acquirers)  # those jobs keep what they acquired until this process is gone
 
     def _tell_of_lease(self, store: Store, lease: str, is_open: bool) -> None:
         address = None if store.is_given or self._has_moved else [store.url, store.namespace]

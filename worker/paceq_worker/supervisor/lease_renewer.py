@@ -18,11 +18,11 @@ from paceq_worker.supervisor.process import Address, Process
 log = logging.getLogger("paceq.worker")
 
 
-class Guarantor(threading.Thread):
+class LeaseRenewer(threading.Thread):
     """Renews the leases that `alive` lists, whose holders cannot while a job holds the GIL, and releases others."""
 
     def __init__(self, address: Address, settings: Settings, alive: Callable[[], list[str]]) -> None:
-        super().__init__(name="paceq-guarantor", daemon=True)
+        super().__init__(name="paceq-renewer", daemon=True)
         self._store = _Deputy(settings) if isinstance(address, int) else Store(*address)
         self._alive = alive
         self._ended: deque[tuple[str, Cause]] = deque()

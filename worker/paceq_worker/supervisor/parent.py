@@ -15,7 +15,7 @@ from paceq_worker.supervisor.channel import Settings
 from paceq_worker.supervisor.process import Address, Process
 
 if TYPE_CHECKING:
-    from paceq_worker.supervisor.lease_renewer import Guarantor
+    from paceq_worker.supervisor.lease_renewer import LeaseRenewer
 
 __all__ = ["Settings", "Supervisor"]
 
@@ -34,7 +34,7 @@ class Supervisor:
         self._on_sent = on_sent  # It hears of the jobs that a run's processes queue.
         self.error: Exception | None = None  # why it stopped by itself
         self._children: list[Process] = []  # replaced, never changed, as other threads read it
-        self._guarantors: dict[Address, Guarantor] = {}
+        self._renewers: dict[Address, LeaseRenewer] = {}
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="paceq-supervisor", daemon=True)
         self._spawned, self._finished = threading.Event(), threading.Event()
@@ -83,8 +83,8 @@ class Supervisor:
     def is_ready(self) -> bool:
         """Whether some process takes jobs, and its store answers."""
         serving = [child for child in self._children if child.serving and not child.frozen]
-        guarantors = [self._guarantors.get(child.leases[child.lease]) for child in serving]
-        return any(each and each.in_touch for each in guarantors)
+        renewers = [self._renewers.get(child.leases[child.lease]) for child in serving]
+        return any(each and each.in_touch for each in renewers)
 
     # The rest runs on the supervisor's thread.
 
@@ -106,8 +106,8 @@ class Supervisor:
             self.error = error
             self._stop(0, kill=True)
         finally:
-            for guarantor in self._guarantors.values():
-                guarantor.close(1.5)
+            for renewer in self._renewers.values():
+                renewer.close(1.5)
             self._spawned.set()
             self._finished.set()
 
@@ -193,25 +193,25 @@ class Supervisor:
                 self._bury(child)
 
     def _vouch(self, child: Process, lease: str, address: Address) -> None:
-        from paceq_worker.supervisor.lease_renewer import Guarantor
+        from paceq_worker.supervisor.lease_renewer import LeaseRenewer
 
         def alive() -> list[str]:
             awake = [each for each in self._children if not each.frozen]
             return [held for each in awake for held, store in each.leases.items() if store == address]
 
         child.leases = {**child.leases, lease: address}
-        if address not in self._guarantors:
-            self._guarantors[address] = Guarantor(address, self.settings, alive)
-            self._guarantors[address].start()
+        if address not in self._renewers:
+            self._renewers[address] = LeaseRenewer(address, self.settings, alive)
+            self._renewers[address].start()
 
     def _bury(self, child: Process) -> None:
         self._children = [each for each in self._children if each is not child]
         for lease, address in reversed(child.leases.items()):  # its jobs last, as they may need what the others hold
-            self._guarantors[address].release(lease, child.cause if lease == child.lease else "stopped")
+            self._renewers[address].release(lease, child.cause if lease == child.lease else "stopped")
         in_use = {self._reloads, *(address for each in self._children for address in each.leases.values())}
-        for address in self._guarantors.keys() - in_use:
+        for address in self._renewers.keys() - in_use:
             if isinstance(address, int) and not self._stopping:  # a deputy with the code from before a reload
-                self._guarantors.pop(address).close(0)
+                self._renewers.pop(address).close(0)
         if child.has_worked or (child.ready_at and time.monotonic() > child.ready_at + 5):
             self._failures, self._last_failure, self._spawn_at = 0, "", 0
         if child.leaving and (child.cause != "died" or not child.ready_at):

@@ -113,7 +113,7 @@ class SupervisedWorker(Worker):
 
     def _note_ends(self, ended: list[Attempt]) -> None:
         slots = self.slots
-        self._stuck += [attempt for attempt in ended if attempt.lingers]
+        self._stuck += [attempt for attempt in ended if attempt.abandoned]
         if max([attempt.started + attempt.plan.timeout for attempt in ended]) >= self._latest:
             with self._publishing:
                 running = [each.started + each.plan.timeout for each in list(slots.runner.active) if each.started]

@@ -30,7 +30,7 @@ class CommandFailed(Exception):
     """The command ended with a status other than 0."""
 
 
-class Runner:
+class CommandRunner:
     """Runs the command for an item, in a session of its own so that its children can be ended with it."""
 
     def __init__(self, spec: CommandSpec, guard_input: IO[bytes]) -> None:
@@ -120,10 +120,10 @@ async def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 @asynccontextmanager
-async def open_runner(spec: CommandSpec) -> AsyncIterator[Runner]:
-    """A process's Runner. Commands still running when this ends, or when the process dies, are killed."""
+async def open_runner(spec: CommandSpec) -> AsyncIterator[CommandRunner]:
+    """A process's CommandRunner. Commands still running when this ends, or when the process dies, are killed."""
     argv = [sys.executable, "-I", "-S", guard.__file__]
     with subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, start_new_session=True) as process:
         assert process.stdin
-        with closing(Runner(spec, process.stdin)) as runner:
+        with closing(CommandRunner(spec, process.stdin)) as runner:
             yield runner

@@ -98,7 +98,7 @@ def _execute_borrowed(pool: Any, words: tuple[Any, ...], then: Sequel | None) ->
         pool.release(connection)
 
 
-class Link:
+class Connection:
     """Touches no server until it is used. With neither `url` nor `client`, that is PACEQ_URL, else the local store."""
 
     def __init__(self, url: str | None = None, namespace: str | None = None, client: Client | None = None) -> None:

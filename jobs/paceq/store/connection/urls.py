@@ -39,7 +39,7 @@ _PATHS = {"redis": r"/?(?P<db>\d*)/?", "sentinel": r"/(?P<master>[^/]+)/?(?P<db>
 
 REPLY_TIMEOUT = 5
 _TIMEOUTS = {"socket_connect_timeout": 2, "socket_timeout": REPLY_TIMEOUT}
-# CLIENT SETINFO stays on: with no greeting at all, redis-py takes TLS 1.3's session tickets for a stray reply.
+# CLIENT SETINFO stays on: with no greeting at all, redis-py takes TLS 1.3's session requests for a stray reply.
 _FIXED = {
     "decode_responses": False,
     "retry": Retry(NoBackoff(), 0),  # A blind retry would run a script twice when only its reply was lost.

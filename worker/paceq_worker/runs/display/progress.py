@@ -19,7 +19,7 @@ _PLAIN = 10.0
 _RECENT = 30.0  # the speed is that of so many seconds
 
 
-class Meter:
+class ProgressLine:
     """`shares_terminal` means that results may be written there too."""
 
     def __init__(self, broker: Broker, batch: str, shown: bool = True, shares_terminal: bool = False) -> None:

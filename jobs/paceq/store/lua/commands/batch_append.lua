@@ -2,7 +2,7 @@
 -- Adds a chunk of items to a batch. Repeating a chunk adds nothing.
 --
 -- Takes: id, writer, offset (items stored before), digest (of those and these), route,
---        groups ({keys, count}, with their entries as blobs), rejected (a count, with an entry and a result each),
+--        parts ({keys, count}, with their entries as blobs), rejected (a count, with an entry and a result each),
 --        full (see memory.lua).
 
 local batch, problem = batches.check_writer(args.id, args.writer, args.offset)
@@ -10,11 +10,11 @@ if not batch then return problem end
 if args.offset < batch.total then return {} end
 if args.full and not memory.takes_chunk(batch) then return memory.refusal() end
 
-for _, group in ipairs(args.groups) do
+for _, part in ipairs(args.parts) do
   local list = {}
-  for i = 1, group.count do list[i] = next_blob() end
-  jobs.queue(lanes.open(gates.open(args.route), batch.id, group.keys), list)
-  batch.total = batch.total + group.count
+  for i = 1, part.count do list[i] = next_blob() end
+  jobs.queue(lanes.open(groups.open(args.route), batch.id, part.keys), list)
+  batch.total = batch.total + part.count
 end
 for _ = 1, args.rejected do
   local packed, result = next_blob(), next_blob()

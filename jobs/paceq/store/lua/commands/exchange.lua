@@ -2,7 +2,7 @@
 -- A worker's one call: renew its lease, commit what it finished, and claim jobs for its free slots.
 --
 -- Takes: lease, number (of this exchange), address, worker (to open the lease), update (a new `worker`),
---        reports and then tickets, with their blobs; progress, free, allowance, known_batches; full (see memory.lua).
+--        reports and then requests, with their blobs; progress, free, allowance, known_batches; full (see memory.lua).
 -- Gives: an `Exchanged` of records.py, with the claimed entries and then the batch headers attached.
 
 leases.notice_return()
@@ -30,7 +30,7 @@ for id, progress in pairs(args.progress or {}) do
   if call('HEXISTS', keys.jobs, id) == 1 then singles.note(id).progress = progress end
 end
 for _, report in ipairs(args.reports) do finish.apply(lease, report) end
-if args.tickets then tickets.apply(args.tickets) end
+if args.requests then requests.apply(args.requests) end
 timers.fire()
 batches.tidy() -- before the claim, which can then take a callback that this queues
 claim.fill(lease, args.free)
@@ -38,21 +38,21 @@ local held_back = args.full and memory.review_claim() or nil
 batches.tidy() -- before the reply, which must count the timers that this sets
 
 local granted, headers = {}, {}
-for _, grant in ipairs(claim.grants) do granted[grant.gate] = db.gates:get(grant.gate) end
+for _, grant in ipairs(claim.grants) do granted[grant.group] = db.groups:get(grant.group) end
 for i, id in ipairs(claim.headers) do
   headers[i] = call('HGET', keys.headers, id)
   attach(headers[i])
 end
 
-local watched = args.tickets and args.tickets.watched
+local watched = args.requests and args.requests.watched
 local reply = cmsgpack.pack({
   time = now,
   grants = claim.grants,
-  gates = next(granted) and granted,
+  groups = next(granted) and granted,
   headers = claim.headers,
   cancels = lease.cancels,
   held_back = held_back,
-  ended = watched and tickets.ended(watched),
+  ended = watched and requests.ended(watched),
   look_again = min(claim.look_again, timers.next(), now + leases.TERM) - now,
 })
 lease.cancels = nil

@@ -1,7 +1,7 @@
 #!lua
 -- Adds what a worker measured to the history. Repeating a call adds nothing.
 --
--- A series is a hash of `Cell`s (views.py): its total, rings of intervals that overwrite themselves, and one for
+-- A series is a hash of `Interval`s (views.py): its total, rings of intervals that overwrite themselves, and one for
 -- each level of concurrency. So its size is fixed, and a pool bounds how many series there are.
 --
 -- Takes: lease, vitals (with this call's number), at (the time measured), rings ({step, size}, finest first),

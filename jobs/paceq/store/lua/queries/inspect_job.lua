@@ -12,7 +12,7 @@ end
 
 local note = db.notes:get(id) or {}
 local view = {
-  now = now, lane = lane_id, gate = db.gates:get(db.lanes:get(lane_id).gate),
+  now = now, lane = lane_id, group = db.groups:get(db.lanes:get(lane_id).gate),
   progress = note.progress, cancelling = note.cancelled,
   ahead = call('ZRANK', keys.waiting(lane_id), id) or nil, due = tonumber(call('ZSCORE', keys.later(lane_id), id)),
 }

@@ -1,12 +1,12 @@
 #!lua flags=no-writes
 -- A few lanes, and what their limits say to the next job of each. However many there are, it reads only a sample.
 --
--- Takes any of: lanes (ids), gates (for the lane whose turn it is), owners (batches and queues),
+-- Takes any of: lanes (ids), groups (for the lane whose turn it is), owners (batches and queues),
 --               timers (for the lanes that are due soonest, and some that wait for a key).
 -- Gives: a `Sample` of views.py.
 
 local EACH = 8
-local found, seen, gates_found, bytes = {}, {}, {}, 0
+local found, seen, groups_found, bytes = {}, {}, {}, 0
 
 local function standing(bucket, spec, cost)
   local limit, free = buckets.numbers(bucket), buckets.free_slots(bucket)
@@ -25,18 +25,18 @@ local function describe(id)
   local lane = id and not seen[id] and db.lanes:get(id)
   if not lane then return end
   seen[id] = true
-  local gate = db.gates:get(lane.gate)
-  local view = {id = id, gate = gate.id, batch = lane.batch, waiting = lane.waiting, buckets = {}}
+  local group = db.groups:get(lane.gate)
+  local view = {id = id, group = group.id, batch = lane.batch, waiting = lane.waiting, buckets = {}}
   view.due = lane.delayed > 0 and lanes.next_due(lane) or nil
   if lane.waiting > 0 then
     local packed = bytes < 2 ^ 18 and lanes.peek(lane, 1)[1] -- an entry comes with its payload, which may be large
     local entry = packed and entries.read(packed) or {since = lane.since, costs = {}}
     bytes, view.since = bytes + #(packed or ''), entry.since
     for i, bucket in ipairs(buckets.of(lane)) do
-      view.buckets[i] = standing(bucket, gate.limits[i], entry.costs[i] or 1)
+      view.buckets[i] = standing(bucket, group.limits[i], entry.costs[i] or 1)
     end
   end
-  found[#found + 1], gates_found[#gates_found + 1] = view, gate
+  found[#found + 1], groups_found[#groups_found + 1] = view, group
 end
 
 local function describe_timers(listed)
@@ -45,14 +45,14 @@ local function describe_timers(listed)
     local kind, id = timer:match('^(%a+):(.*)$')
     if (left[kind] or 0) > 0 then
       left[kind] = left[kind] - 1
-      local gate_id = kind == 'bucket' and next(buckets.by_id(id).waiters or {})
-      describe(gate_id and call('ZRANGE', keys.parked(gate_id .. ':' .. id), 0, 0)[1] or kind == 'lane' and id)
+      local group_id = kind == 'bucket' and next(buckets.by_id(id).waiters or {})
+      describe(group_id and call('ZRANGE', keys.parked(group_id .. ':' .. id), 0, 0)[1] or kind == 'lane' and id)
     end
   end
 end
 
 for _, id in ipairs(args.lanes or {}) do describe(id) end
-for _, id in ipairs(args.gates or {}) do describe(call('ZRANGE', keys.turns(id), 0, 0)[1]) end
+for _, id in ipairs(args.groups or {}) do describe(call('ZRANGE', keys.turns(id), 0, 0)[1]) end
 for _, owner in ipairs(args.owners or {}) do
   for _, id in ipairs(call('SRANDMEMBER', keys.owned(owner), EACH)) do describe(id) end
 end
@@ -60,4 +60,4 @@ if args.timers then
   describe_timers(call('ZRANGE', keys.timers, 0, 99))
   describe_timers(call('ZRANGE', keys.timers, -EACH, -1)) -- keys that wait for a slot are never due
 end
-return {lanes = found, gates = gates_found}
+return {lanes = found, groups = groups_found}

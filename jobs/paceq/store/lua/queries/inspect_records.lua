@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- One step of a scan of the gates or workers.
+-- One step of a scan of the groups or workers.
 --
 -- Takes: table, cursor.
 -- Gives: a `Scanned` of views.py, with the records attached.

@@ -3,8 +3,8 @@
 -- Gives: how many jobs of the queue are waiting, delayed or running.
 
 local size = 0
-for _, packed in ipairs(call('HVALS', keys.gates)) do
-  local gate = cmsgpack.unpack(packed)
-  if gate.queue == args.name then size = size + gate.waiting + gate.delayed + gate.running end
+for _, packed in ipairs(call('HVALS', keys.groups)) do
+  local group = cmsgpack.unpack(packed)
+  if group.queue == args.name then size = size + group.waiting + group.delayed + group.running end
 end
 return {size = size}

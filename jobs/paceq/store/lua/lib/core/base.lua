@@ -29,9 +29,9 @@ local function begin(call_keys, call_words)
   for i = 1, #resets do resets[i]() end
 end
 
-local auto, batches, buckets, claim, entries, finish, gates, inbox = {}, {}, {}, {}, {}, {}, {}, {}
+local auto, batches, buckets, claim, entries, finish, groups, inbox = {}, {}, {}, {}, {}, {}, {}, {}
 local jobs, lanes, leases, limits, rate, singles, throttle, timers = {}, {}, {}, {}, {}, {}, {}, {}
-local holders, memory, tickets, trials, twins, window = {}, {}, {}, {}, {}, {}
+local holders, memory, requests, trials, twins, window = {}, {}, {}, {}, {}, {}
 
 local blobs_read, attached
 each_call(function() blobs_read, attached = 1, {} end)

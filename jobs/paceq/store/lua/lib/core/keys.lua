@@ -9,11 +9,11 @@ local function name_keys()
     meta = prefix .. 'meta', -- record: format version, paused queues, when a worker last called. Stays.
     timers = prefix .. 'timers', -- zset: "kind:id" by when it is due. A member goes when it fires.
 
-    gates = prefix .. 'gates', -- records. One goes with its last job.
+    groups = prefix .. 'gates', -- records. One goes with its last job.
     lanes = prefix .. 'lanes', -- records. Likewise.
-    ready = prefix .. 'ready', -- zset: "turn + gate" by priority, while the gate has a lane in turn.
-    turns = family('turns'), -- zset a gate: its lanes that are neither empty nor parked, next first.
-    parked = family('parked'), -- zset a bucket and gate: lanes that wait for that key, until woken or empty.
+    ready = prefix .. 'ready', -- zset: "turn + group" by priority, while the group has a lane in turn.
+    turns = family('turns'), -- zset a group: its lanes that are neither empty nor parked, next first.
+    parked = family('parked'), -- zset a bucket and group: lanes that wait for that key, until woken or empty.
     waiting = family('waiting'), -- a lane's jobs, until claimed: a list of entries for a batch, else a zset of ids.
     later = family('later'), -- zset a lane: delayed entries (for a batch) or ids, until due.
     owned = family('owned'), -- set a batch or queue: its lanes, for sweeps. A member goes with its lane.

@@ -20,7 +20,7 @@ local function run(body, writes, call_keys, call_words)
     batches.tidy()
     leases.wake_for_hints()
     lanes.tidy()
-    gates.tidy()
+    groups.tidy()
     limits.tidy()
     buckets.save()
     -- WAIT covers only what its connection wrote, and a repeated call changes nothing. So one record is rewritten.

@@ -9,7 +9,7 @@ local function slots(lane, drawn, specs)
     if not specs[i].slotless or buckets.numbers(bucket).paused then
       local free, kept_until = buckets.slots_for(bucket, lane)
       open = min(open, free)
-      -- A shared limit comes before a key: it stops the whole gate, and lanes need not be parked one by one.
+      -- A shared limit comes before a key: it stops the whole group, and lanes need not be parked one by one.
       if free <= 0 and (not blocker or blocker.key) then blocker, look_again = bucket, kept_until end
     end
   end
@@ -30,7 +30,7 @@ local function permit(lane, paced, costs, size)
   for i, bucket in pairs(paced) do
     local earliest = rate.earliest(bucket, costs[i] or size)
     if earliest == NEVER then return NEVER end
-    -- A lane that its own key holds back must step aside, or it would hold back its whole gate.
+    -- A lane that its own key holds back must step aside, or it would hold back its whole group.
     if earliest > horizon and bucket.key then
       local place = buckets.line_up(bucket, 'next_permit', lane)
       if place then place.time, place.cost, place.expires = earliest, costs[i] or size, earliest + buckets.GRACE end
@@ -59,9 +59,9 @@ end
 --   blocker      the bucket that stopped there being more, and `look_again`, when that may change
 --   too_costly   whether the job after those can never start
 --   spent        a bucket whose service has been given up on, and with it the lane's jobs
-function admit.lane(lane, gate, wanted)
+function admit.lane(lane, group, wanted)
   local drawn = buckets.of(lane)
-  local open, blocker, look_again = slots(lane, drawn, gate.limits)
+  local open, blocker, look_again = slots(lane, drawn, group.limits)
   if blocker then return {count = 0, blocker = blocker, look_again = look_again} end
 
   -- A job may start late by a `share` of the shortest period, up to a second: the window reopens that much later.
@@ -79,7 +79,7 @@ function admit.lane(lane, gate, wanted)
   local last = now
   if next(paced) then
     grant.starts, grant.allowance = {}, max(share, args.allowance)
-    local weighted, ahead, costs = jobs.is_weighted(gate), {}, {}
+    local weighted, ahead, costs = jobs.is_weighted(group), {}, {}
     if weighted then together = 1 end
     for n = 1, grant.count, together do
       local size = min(together, grant.count - n + 1)

@@ -33,29 +33,29 @@ function buckets.forget_numbers()
   numbers = {}
 end
 
--- The buckets that a lane's jobs draw on, in the order of its gate's limits and of its entries' costs.
+-- The buckets that a lane's jobs draw on, in the order of its group's limits and of its entries' costs.
 function buckets.of(lane)
   if drawn_by[lane] then return drawn_by[lane] end
   local found = {}
   drawn_by[lane] = found
-  for i, spec in ipairs(db.gates:get(lane.gate).limits) do
+  for i, spec in ipairs(db.groups:get(lane.gate).limits) do
     found[i] = buckets.get(spec.name, spec.keyed and lane.keys[i] or nil)
   end
   return found
 end
 
--- Lanes of one gate take turns by themselves. Between gates, which different workers may serve, the lane that
+-- Lanes of one group take turns by themselves. Between groups, which different workers may serve, the lane that
 -- has waited longest keeps a place on the bucket, or a busy worker would reuse each slot and permit it frees.
 function buckets.is_ahead(place, lane)
   if not place or place.gate == lane.gate or now > (place.expires or NEVER) then return false end
-  local priority = db.gates:get(lane.gate).priority
+  local priority = db.groups:get(lane.gate).priority
   return place.priority < priority or (place.priority == priority and place.since <= lane.since)
 end
 
 -- `line` is 'next_slot' or 'next_permit'. Returns the place, unless another lane is ahead.
 function buckets.line_up(bucket, line, lane)
   if buckets.is_ahead(bucket[line], lane) then return nil end
-  bucket[line] = {gate = lane.gate, priority = db.gates:get(lane.gate).priority, since = lane.since}
+  bucket[line] = {gate = lane.gate, priority = db.groups:get(lane.gate).priority, since = lane.since}
   return bucket[line]
 end
 
@@ -91,14 +91,14 @@ function buckets.occupy(bucket, change)
   if change < 0 then buckets.wake(bucket) end
 end
 
-function buckets.await(bucket, gate_id)
+function buckets.await(bucket, group_id)
   bucket.waiters = bucket.waiters or {}
-  bucket.waiters[gate_id] = true
+  bucket.waiters[group_id] = true
 end
 
-function buckets.forget(bucket, gate_id)
+function buckets.forget(bucket, group_id)
   if bucket.waiters then
-    bucket.waiters[gate_id] = nil
+    bucket.waiters[group_id] = nil
     if not next(bucket.waiters) then
       bucket.waiters = nil
       if bucket.key then timers.clear('bucket', bucket.id) end
@@ -106,16 +106,16 @@ function buckets.forget(bucket, gate_id)
   end
 end
 
--- Lets each waiting gate look again. On a key, that is one lane a gate: a gate that no worker serves must not
+-- Lets each waiting group look again. On a key, that is one lane a group: a group that no worker serves must not
 -- use up the wake-up, and waking every lane would cost as much as there are lanes.
 function buckets.wake(bucket)
   if not bucket.waiters then return end
-  for gate_id in pairs(bucket.waiters) do
+  for group_id in pairs(bucket.waiters) do
     if bucket.key then
-      lanes.unpark_one(bucket, gate_id)
+      lanes.unpark_one(bucket, group_id)
     else
-      gates.hint(gate_id)
-      buckets.forget(bucket, gate_id)
+      groups.hint(group_id)
+      buckets.forget(bucket, group_id)
     end
   end
 end

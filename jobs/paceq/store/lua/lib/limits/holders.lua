@@ -7,7 +7,7 @@
 --   queued   jobs that carry it from their producer's code. It yields to any worker or acquire
 -- A run whose workers are gone holds nothing, since none of its items can start.
 --
--- Holders are read from the records of workers, batches and gates. They cannot be counted as those come and go,
+-- Holders are read from the records of workers, batches and groups. They cannot be counted as those come and go,
 -- because processes of an earlier release change the same records. The answer is kept on the limit as its `review`.
 
 do
@@ -72,15 +72,15 @@ do
         note(batch.own_limit, 'batch', batch.name)
       end
     end
-    each_record(db.gates, function(gate)
-      for _, spec in ipairs(not dead[gate.queue] and gate.limits or {}) do
-        if private[gate.queue] then
-          note(spec, 'acquire', private[gate.queue])
-        elseif spec.name == gate.actor and runners[gate.actor] and limits.is_unbounded(spec) then
+    each_record(db.groups, function(group)
+      for _, spec in ipairs(not dead[group.queue] and group.limits or {}) do
+        if private[group.queue] then
+          note(spec, 'acquire', private[group.queue])
+        elseif spec.name == group.actor and runners[group.actor] and limits.is_unbounded(spec) then
           -- A job that has lost its own `rate` or `concurrency` is sent with none, and its workers declare nothing.
-          note(spec, 'worker', runners[gate.actor])
+          note(spec, 'worker', runners[group.actor])
         else
-          note(spec, 'queued', gate.actor)
+          note(spec, 'queued', group.actor)
         end
       end
     end)
@@ -100,7 +100,7 @@ do
   local function is_current(review, limit)
     if not review or now > review.expires or review.fleet ~= fleet_digest() then return false end
     for signature, users in pairs(review.users) do
-      -- The gates that come and go do not matter to a declaration that a worker has.
+      -- The groups that come and go do not matter to a declaration that a worker has.
       local declaration = limit.declared[signature]
       if not declaration or (declaration.users ~= users and review.held[signature] ~= 'worker') then return false end
     end

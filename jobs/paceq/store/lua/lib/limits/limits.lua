@@ -1,5 +1,5 @@
 -- A limit's numbers, stored once by name: `count` in any `period`, `burst`, `concurrency` and `auto`.
--- Gates and leases declare them. The strictest of the declarations that count (holders.lua) is in force, unless an
+-- Groups and leases declare them. The strictest of the declarations that count (holders.lua) is in force, unless an
 -- operator overrides it.
 
 local effective
@@ -32,7 +32,7 @@ function limits.changed(limit)
   timers.set('limit', limit.id, now)
 end
 
--- `change` is 1 when a gate or lease comes to refer to these limits, and -1 when it goes.
+-- `change` is 1 when a group or lease comes to refer to these limits, and -1 when it goes.
 function limits.declare(specs, change)
   for _, spec in ipairs(specs) do
     local limit, signature = limits.get(spec.name), limits.signature(spec)
@@ -48,7 +48,7 @@ function limits.declare(specs, change)
   limits.forget_numbers()
 end
 
--- Whether one gate alone refers to the limit, as with a batch's own.
+-- Whether one group alone refers to the limit, as with a batch's own.
 function limits.is_private(name)
   local declared = limits.get(name).declared
   local signature, declaration = next(declared)

@@ -212,11 +212,11 @@ local function react(bucket, report, cost, is_repeat)
 end
 
 -- The limit that the job named, else its keys, else all its limits. Returns their positions.
-local function scope(drawn, gate, name)
+local function scope(drawn, group, name)
   local named, keyed, all = {}, {}, {}
   for i, bucket in ipairs(drawn) do
     -- A job's own name comes last, and stands for a service only if the job has no other limit or gives it numbers.
-    if i == 1 or bucket.limit ~= gate.actor or not limits.is_unbounded(gate.limits[i]) then all[#all + 1] = i end
+    if i == 1 or bucket.limit ~= group.actor or not limits.is_unbounded(group.limits[i]) then all[#all + 1] = i end
     if bucket.key then keyed[#keyed + 1] = i end
     if bucket.limit == name then named[#named + 1] = i end
   end
@@ -226,7 +226,7 @@ end
 -- Returns how long the job is to stay out of its lane, or nil if it is not worth another try.
 function throttle.refused(drawn, entry, report)
   local wait, own_wait, began = 0, 0, now
-  for _, i in ipairs(scope(drawn, db.gates:get(db.lanes:get(report.lane).gate), report.limit)) do
+  for _, i in ipairs(scope(drawn, db.groups:get(db.lanes:get(report.lane).gate), report.limit)) do
     local bucket, cost = drawn[i], (entry.costs[i] or 0) > 0 and entry.costs[i] or 1
     -- Time in which nobody asked is not time spent being refused.
     if now > (bucket.paused_until or -NEVER) + MEMORY + 2 * cost * (throttle.gap(bucket) or 0) then

@@ -1,14 +1,14 @@
 -- What a worker reports of its attempts: each is a `Report` of records.py.
 
-local verdicts = {}
+local endings = {}
 
 local function conclude(lane, report, list, blobs)
-  jobs.conclude(lane, report.verdict, report.ids, list, blobs, report.keep)
+  jobs.conclude(lane, report.ending, report.ids, list, blobs, report.keep)
 end
-verdicts.succeeded, verdicts.failed = conclude, conclude
+endings.succeeded, endings.failed = conclude, conclude
 
 -- A retry may have taken the cancel back while the job was stopping. It then runs again.
-function verdicts.cancelled(lane, report, list, blobs)
+function endings.cancelled(lane, report, list, blobs)
   local stands
   if lane.batch then
     stands = not batches.is_running(lane.batch)
@@ -19,21 +19,21 @@ function verdicts.cancelled(lane, report, list, blobs)
 end
 
 -- Another attempt: its blob is the new entry.
-function verdicts.retry(lane, report, _, blobs)
+function endings.retry(lane, report, _, blobs)
   jobs.queue(lane, blobs, true, report.delay)
 end
 
 -- The worker knows of limits that the job's producer did not.
-function verdicts.moved(lane, report, _, blobs)
-  local gate = gates.open(report.route, db.gates:get(lane.gate).alone)
-  jobs.queue(lanes.open(gate, lane.batch, report.keys), blobs)
+function endings.moved(lane, report, _, blobs)
+  local group = groups.open(report.route, db.groups:get(lane.gate).alone)
+  jobs.queue(lanes.open(group, lane.batch, report.keys), blobs)
 end
 
-function verdicts.returned(lane, _, list)
+function endings.returned(lane, _, list)
   jobs.queue(lane, list, true)
 end
 
-function verdicts.throttled(lane, report, list)
+function endings.throttled(lane, report, list)
   local entry = entries.read(list[1])
   local delay = throttle.refused(buckets.of(lane), entry, report)
   if delay then
@@ -46,10 +46,10 @@ function verdicts.throttled(lane, report, list)
 end
 
 -- Only a slot was left: the job had its outcome when it overran.
-function verdicts.released() end
+function endings.released() end
 
 local function inform_limits(lane, report, list)
-  local succeeded = report.verdict == 'succeeded'
+  local succeeded = report.ending == 'succeeded'
   for i, bucket in ipairs(buckets.of(lane)) do
     local true_cost = report.settled and report.settled[bucket.limit]
     if report.permit and (true_cost or report.unused) then
@@ -60,7 +60,7 @@ local function inform_limits(lane, report, list)
         rate.settle(bucket, report.permit, true_cost - estimate)
       end
     end
-    if succeeded or report.verdict == 'failed' then throttle.answered(bucket) end
+    if succeeded or report.ending == 'failed' then throttle.answered(bucket) end
     if report.runs and buckets.numbers(bucket).auto then auto.finished(bucket, report.runs, succeeded) end
   end
 end
@@ -81,14 +81,14 @@ function finish.apply(lease, report)
   call('HDEL', keys.held(lease.id), unpack(fields))
 
   local lane = db.lanes:get(report.lane)
-  if report.lingers_as then
-    call('HSET', keys.held(lease.id), lane.id .. report.lingers_as, '')
+  if report.abandoned_as then
+    call('HSET', keys.held(lease.id), lane.id .. report.abandoned_as, '')
   else
     leases.hold(lease, lane, -#list)
   end
   if args.full then memory.charge_report(lane, report, list, blobs, outbox) end
   inform_limits(lane, report, list)
   if report.error then lane = batches.note_error(lane, report.error) end
-  verdicts[report.verdict](lane, report, list, blobs)
+  endings[report.ending](lane, report, list, blobs)
   for i, send in ipairs(report.sends or {}) do singles.follow_up(send, outbox[i]) end
 end

@@ -5,15 +5,15 @@ function jobs.conclude(lane, state, ids, list, results, keep)
   if lane.batch then
     batches.record(lane.batch, state, ids, list, results)
   else
-    singles.record(db.gates:get(lane.gate), state, ids, list, results, keep)
+    singles.record(db.groups:get(lane.gate), state, ids, list, results, keep)
   end
 end
 
 -- No worker sees these failures, so they wait for the next one that reports its measures.
-local function count_aborted(gate, kind, count)
+local function count_aborted(group, kind, count)
   local names = {}
-  for i, spec in ipairs(gate.limits) do names[i] = spec.name end
-  call('HINCRBY', keys.aborted, cmsgpack.pack({gate.actor, names, kind}), count)
+  for i, spec in ipairs(group.limits) do names[i] = spec.name end
+  call('HINCRBY', keys.aborted, cmsgpack.pack({group.actor, names, kind}), count)
   call('EXPIRE', keys.aborted, 86400)
 end
 
@@ -24,7 +24,7 @@ function jobs.abort(lane, list, state, kind, message, keep)
     local entry = entries.read(packed)
     ids[i], results[i] = entry.id, cmsgpack.pack({state, entry.attempts, {kind, message}})
   end
-  if state == 'failed' then count_aborted(db.gates:get(lane.gate), kind, #list) end
+  if state == 'failed' then count_aborted(db.groups:get(lane.gate), kind, #list) end
   jobs.conclude(lane, state, ids, list, results, keep)
 end
 
@@ -49,8 +49,8 @@ function jobs.fail_if_too_costly(lane, packed)
   return false
 end
 
-function jobs.is_weighted(gate)
-  for _, spec in ipairs(gate.limits) do
+function jobs.is_weighted(group)
+  for _, spec in ipairs(group.limits) do
     if spec.weighted then return true end
   end
   return false
@@ -59,7 +59,7 @@ end
 -- Puts jobs in a lane, or ends those that can no longer run. A `delay` or `to_front` applies to all of them.
 function jobs.queue(lane, list, to_front, delay)
   if lane.batch and not batches.is_running(lane.batch) then return jobs.cancel(lane, list) end
-  local weighted, accepted = jobs.is_weighted(db.gates:get(lane.gate)), {}
+  local weighted, accepted = jobs.is_weighted(db.groups:get(lane.gate)), {}
   for _, packed in ipairs(list) do
     if (lane.batch or singles.enter(lane, packed)) and not (weighted and jobs.fail_if_too_costly(lane, packed)) then
       accepted[#accepted + 1] = packed
@@ -76,5 +76,5 @@ end
 function jobs.unresolved_lane(origin, batch_id)
   local route = {queue = origin.queue, actor = origin.actor, priority = origin.priority, keep = origin.keep}
   route.unresolved = true
-  return lanes.open(gates.open(route), batch_id)
+  return lanes.open(groups.open(route), batch_id)
 end

@@ -1,5 +1,5 @@
--- A lane is a FIFO of jobs with the same gate, batch and limit keys. While jobs wait in it, it is either in its
--- gate's rotation (`in_turn`) or `parked` on one key.
+-- A lane is a FIFO of jobs with the same group, batch and limit keys. While jobs wait in it, it is either in its
+-- group's rotation (`in_turn`) or `parked` on one key.
 --
 -- A batch's lane is a list of entries, which is compact. A lane of single jobs is a sorted set of ids, so that
 -- one can be found and cancelled.
@@ -14,21 +14,21 @@ local function next_score()
 end
 
 -- Anything after `limit_keys` sets a lane apart from the usual one for those jobs.
-function lanes.open(gate, batch_id, limit_keys, ...)
-  local id = short_hash(gate.id, batch_id or false, limit_keys or {}, ...)
+function lanes.open(group, batch_id, limit_keys, ...)
+  local id = short_hash(group.id, batch_id or false, limit_keys or {}, ...)
   return db.lanes:get(id) or db.lanes:put({
-    id = id, gate = gate.id, batch = batch_id, keys = limit_keys, waiting = 0, delayed = 0, running = 0,
+    id = id, gate = group.id, batch = batch_id, keys = limit_keys, waiting = 0, delayed = 0, running = 0,
   })
 end
 
 local function owner(lane)
-  return lane.batch or 'queue:' .. db.gates:get(lane.gate).queue
+  return lane.batch or 'queue:' .. db.groups:get(lane.gate).queue
 end
 
--- `state` is 'waiting', 'delayed' or 'running'. Gates and batches carry their lanes' sums.
+-- `state` is 'waiting', 'delayed' or 'running'. Groups and batches carry their lanes' sums.
 function lanes.count(lane, state, change)
-  local gate, batch = db.gates:get(lane.gate), lane.batch and db.batches:get(lane.batch)
-  lane[state], gate[state] = lane[state] + change, gate[state] + change
+  local group, batch = db.groups:get(lane.gate), lane.batch and db.batches:get(lane.batch)
+  lane[state], group[state] = lane[state] + change, group[state] + change
   if batch then batch[state] = batch[state] + change end
   if change > 0 and state ~= 'running' and not lane.owned then
     lane.owned = true
@@ -36,22 +36,22 @@ function lanes.count(lane, state, change)
   end
 end
 
--- Puts the lane at the back of its gate's rotation.
+-- Puts the lane at the back of its group's rotation.
 function lanes.take_turn(lane)
-  local gate = db.gates:get(lane.gate)
-  call('ZADD', keys.turns(gate.id), next_score(), lane.id)
+  local group = db.groups:get(lane.gate)
+  call('ZADD', keys.turns(group.id), next_score(), lane.id)
   if not lane.in_turn then
-    lane.in_turn, gate.turns = true, gate.turns + 1
-    if not gate.turn then gates.rotate(gate) end
-    gates.hint(gate.id)
+    lane.in_turn, group.turns = true, group.turns + 1
+    if not group.turn then groups.rotate(group) end
+    groups.hint(group.id)
   end
 end
 
-local function parking(bucket_id, gate_id)
-  return keys.parked(gate_id .. ':' .. bucket_id)
+local function parking(bucket_id, group_id)
+  return keys.parked(group_id .. ':' .. bucket_id)
 end
 
--- A woken lane carries its key's only wake-up in this gate, and must hand it on whatever becomes of it.
+-- A woken lane carries its key's only wake-up in this group, and must hand it on whatever becomes of it.
 function lanes.pass_wake_up(lane)
   local bucket = lane.woken_by and buckets.by_id(lane.woken_by)
   lane.woken_by = nil
@@ -62,15 +62,15 @@ end
 
 -- Takes the lane out of the rotation, or off its key.
 function lanes.withdraw(lane)
-  local gate = db.gates:get(lane.gate)
+  local group = db.groups:get(lane.gate)
   if lane.in_turn then
-    call('ZREM', keys.turns(gate.id), lane.id)
-    lane.in_turn, gate.turns = nil, gate.turns - 1
-    if gate.turns == 0 then gates.rotate(gate) end
+    call('ZREM', keys.turns(group.id), lane.id)
+    lane.in_turn, group.turns = nil, group.turns - 1
+    if group.turns == 0 then groups.rotate(group) end
   elseif lane.parked then
-    local key = parking(lane.parked, gate.id)
+    local key = parking(lane.parked, group.id)
     call('ZREM', key, lane.id)
-    if call('EXISTS', key) == 0 then buckets.forget(buckets.by_id(lane.parked), gate.id) end
+    if call('EXISTS', key) == 0 then buckets.forget(buckets.by_id(lane.parked), group.id) end
     lane.parked = nil
   end
 end
@@ -84,8 +84,8 @@ function lanes.park(lane, bucket, time)
   timers.set_sooner('bucket', bucket.id, time)
 end
 
-function lanes.unpark_one(bucket, gate_id)
-  local id = bucket.waiters and bucket.waiters[gate_id] and call('ZRANGE', parking(bucket.id, gate_id), 0, 0)[1]
+function lanes.unpark_one(bucket, group_id)
+  local id = bucket.waiters and bucket.waiters[group_id] and call('ZRANGE', parking(bucket.id, group_id), 0, 0)[1]
   if id then
     local lane = db.lanes:get(id)
     lanes.withdraw(lane)
@@ -136,7 +136,7 @@ function lanes.delay(lane, packed, due)
   call('ZADD', keys.later(lane.id), due, member(lane, packed))
   lanes.count(lane, 'delayed', 1)
   timers.set_sooner('lane', lane.id, due)
-  gates.hint(lane.gate) -- so that a worker learns when to look
+  groups.hint(lane.gate) -- so that a worker learns when to look
 end
 
 -- How many of the lane's entries, up to `count`, one call may move with so many bytes to spend.

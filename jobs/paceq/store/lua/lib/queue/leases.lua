@@ -53,8 +53,8 @@ function leases.open(id, worker)
   return db.leases:put({id = id, address = args.address, running = 0, renewed = 0})
 end
 
-function leases.serves(id, gate)
-  local found = call('SMISMEMBER', keys.serves(id), 'queue:' .. gate.queue, 'actor:' .. gate.actor)
+function leases.serves(id, group)
+  local found = call('SMISMEMBER', keys.serves(id), 'queue:' .. group.queue, 'actor:' .. group.actor)
   return found[1] + found[2] == 2
 end
 
@@ -67,13 +67,13 @@ function leases.wake_all()
   for _, id in ipairs(call('ZRANGE', keys.idle, 0, -1)) do leases.wake(id) end
 end
 
--- Wakes the least busy worker of each hinted gate. It wakes the next if it leaves work behind.
+-- Wakes the least busy worker of each hinted group. It wakes the next if it leaves work behind.
 function leases.wake_for_hints()
-  local idle = next(gates.hinted) and call('ZRANGE', keys.idle, 0, -1) or {}
-  for gate_id in pairs(#idle > 0 and gates.hinted or {}) do
-    local gate = not gates.blocked[gate_id] and db.gates:get(gate_id)
-    for i, id in ipairs(gate and gate.turns + gate.delayed > 0 and idle or {}) do
-      if id ~= args.lease and leases.serves(id, gate) then
+  local idle = next(groups.hinted) and call('ZRANGE', keys.idle, 0, -1) or {}
+  for group_id in pairs(#idle > 0 and groups.hinted or {}) do
+    local group = not groups.blocked[group_id] and db.groups:get(group_id)
+    for i, id in ipairs(group and group.turns + group.delayed > 0 and idle or {}) do
+      if id ~= args.lease and leases.serves(id, group) then
         leases.wake(table.remove(idle, i))
         break
       end
@@ -95,7 +95,7 @@ end
 
 -- Counts `change` more jobs of the lane as running under the lease, with a slot each in its limits.
 function leases.hold(lease, lane, change)
-  local specs = db.gates:get(lane.gate).limits
+  local specs = db.groups:get(lane.gate).limits
   lease.running = lease.running + change
   lanes.count(lane, 'running', change)
   for i, bucket in ipairs(buckets.of(lane)) do
@@ -104,8 +104,8 @@ function leases.hold(lease, lane, change)
 end
 
 local function give_back(lane, entry, cause)
-  local gate = db.gates:get(lane.gate)
-  if cause ~= 'stopped' and gate.alone then
+  local group = db.groups:get(lane.gate)
+  if cause ~= 'stopped' and group.alone then
     entry.attempts = entry.attempts + 1
     local overdue = cause == 'overdue'
     return jobs.abort(lane, {entries.write(entry)}, 'failed', overdue and 'TimeLimitExceeded' or 'WorkerLost',
@@ -114,7 +114,7 @@ local function give_back(lane, entry, cause)
   end
   entry.losses = entry.losses + ({stopped = 0, died = 1, overdue = SUSPECT})[cause]
   if entry.losses >= SUSPECT then
-    lane = lanes.open(gates.open(gate, true), lane.batch, lane.keys)
+    lane = lanes.open(groups.open(group, true), lane.batch, lane.keys)
   end
   jobs.queue(lane, {entries.write(entry)}, true)
 end
@@ -141,7 +141,7 @@ function leases.release(lease, cause)
   db.leases:drop(lease.id)
   db.workers:drop(lease.id)
   holders.reconsider()
-  -- It may have been the one that was woken for a gate, or that knew when to look again.
+  -- It may have been the one that was woken for a group, or that knew when to look again.
   leases.wake_all()
 end
 

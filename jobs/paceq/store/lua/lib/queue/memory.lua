@@ -2,7 +2,7 @@
 --
 -- Claims cannot simply stop there, since running its jobs may be the only thing that empties the server. Nor can they
 -- go on, since results may be far larger than arguments. So while the server is full, `meta.added` counts the bytes
--- that finished jobs have added, less those that they freed, for each batch and for each gate of single jobs. The jobs
+-- that finished jobs have added, less those that they freed, for each batch and for each group of single jobs. The jobs
 -- of one that has added more than ALLOWANCE wait until there is room. Jobs that free memory never wait.
 --
 -- `args.full` says that the server is full: the caller sets it once the server has refused the plain call.
@@ -29,8 +29,8 @@ end
 -- Counts what a report is about to store. `list` holds the entries of its jobs.
 function memory.charge_report(lane, report, list, blobs, outbox)
   local bytes = bytes_of(blobs) + bytes_of(outbox)
-  local replaced = report.verdict == 'retry' or report.verdict == 'moved'
-  if replaced or (report.verdict == 'succeeded' and not lane.batch) then
+  local replaced = report.ending == 'retry' or report.ending == 'moved'
+  if replaced or (report.ending == 'succeeded' and not lane.batch) then
     bytes = bytes - bytes_of(list)
   elseif lane.batch then
     bytes = bytes + OUTCOME * #blobs
@@ -57,7 +57,7 @@ function memory.holds_any_back()
   return false
 end
 
--- Lets the gate's other lanes go first. Returns whether they have all had their turn in this call.
+-- Lets the group's other lanes go first. Returns whether they have all had their turn in this call.
 function memory.pass_over(lane)
   local again = passed_over[lane.id]
   passed_over[lane.id] = true

@@ -18,7 +18,7 @@ end
 function singles.enter(lane, packed)
   local id = entries.id(packed)
   if call('HSET', keys.jobs, id, lane.id) == 1 then
-    count_pending(db.gates:get(lane.gate).actor, 1)
+    count_pending(db.groups:get(lane.gate).actor, 1)
   elseif (db.notes:get(id) or {}).cancelled then
     jobs.cancel(lane, {packed})
     return false
@@ -48,7 +48,7 @@ local function retriable_outcome(id)
 end
 
 local function store(send, packed)
-  jobs.queue(lanes.open(gates.open(send.route), nil, send.keys), {packed}, false, send.delay)
+  jobs.queue(lanes.open(groups.open(send.route), nil, send.keys), {packed}, false, send.delay)
 end
 
 -- Stores a producer's job (a `Send` of records.py). Returns its id, or that of the job which stands for it.
@@ -84,17 +84,17 @@ function singles.follow_up(send, packed)
 end
 
 -- What is stored after an outcome, for a retry to go by. It ends with its own length.
-local function origin_of(gate, unique)
+local function origin_of(group, unique)
   local origin = cmsgpack.pack({
-    queue = gate.queue, actor = gate.actor, priority = gate.priority, keep = gate.keep, ended = now, unique = unique,
+    queue = group.queue, actor = group.actor, priority = group.priority, keep = group.keep, ended = now, unique = unique,
   })
   return origin .. struct.pack('>BI4', 0xce, #origin)
 end
 
-function singles.record(gate, state, ids, list, results, keep)
-  keep = keep or gate.keep
+function singles.record(group, state, ids, list, results, keep)
+  keep = keep or group.keep
   local ttl, watches, stored = milliseconds(keep), {}, {}
-  local origin = origin_of(gate)
+  local origin = origin_of(group)
   db.notes:preload(ids)
   for i, id in ipairs(ids) do
     local note = db.notes:get(id)
@@ -105,7 +105,7 @@ function singles.record(gate, state, ids, list, results, keep)
     if keep > 0 and not (note and note.deleted) then
       -- Only a job that may be retried needs its arguments.
       local packed = state == 'succeeded' and entries.without_payload(list[i]) or list[i]
-      stored[i] = entries.finished(packed, results[i], note and note.unique and origin_of(gate, note.unique) or origin)
+      stored[i] = entries.finished(packed, results[i], note and note.unique and origin_of(group, note.unique) or origin)
       call('SET', keys.done(id), stored[i], 'PX', ttl)
       if state == 'failed' then
         call('ZADD', keys.failures, now, id)
@@ -114,7 +114,7 @@ function singles.record(gate, state, ids, list, results, keep)
     end
     watches[i] = keys.watch('job:' .. id)
   end
-  count_pending(gate.actor, -call('HDEL', keys.jobs, unpack(ids)))
+  count_pending(group.actor, -call('HDEL', keys.jobs, unpack(ids)))
   if call('EXISTS', unpack(watches)) > 0 then
     for i, id in ipairs(ids) do inbox.notify('job:' .. id, nil, stored[i]) end
   end

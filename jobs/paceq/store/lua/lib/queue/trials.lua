@@ -39,7 +39,7 @@ function trials.count_failure(batch, lane, error_type)
   end
   trial.failures = trial.failures + 1
   if trial.failures <= FAILURES - PROBES then return lane end
-  lane = lanes.open(db.gates:get(lane.gate), lane.batch, lane.keys, 'probes')
+  lane = lanes.open(db.groups:get(lane.gate), lane.batch, lane.keys, 'probes')
   trial.probes[lane.id] = true
   -- It may hold probes of an earlier count, parked behind lanes that would use up every wake-up.
   if lane.parked == waiting_room(batch).id then
@@ -53,7 +53,7 @@ end
 function trials.admit(batch, lane)
   local trial = current(batch)
   if not trial or trial.failures == 0 or trial.probes[lane.id] then return NEVER end
-  if db.gates:get(lane.gate).unresolved then return NEVER end -- These are claimed only to be moved.
+  if db.groups:get(lane.gate).unresolved then return NEVER end -- These are claimed only to be moved.
   -- What is running may well fail too.
   local room = FAILURES - trial.failures - batch.running
   if room <= 0 then

@@ -1,17 +1,17 @@
--- A ticket is a single job that stands in line for a caller of `Limit.acquire`, and that only the caller's process can
--- claim. Tickets come and go inside that process's exchanges, so any number of callers share a round trip.
+-- A request is a single job that stands in line for a caller of `Limit.acquire`, and that only the caller's process can
+-- claim. Requests come and go inside that process's exchanges, so any number of callers share a round trip.
 
--- `changes` is a `Tickets` of records.py. The entries of its new tickets are the next blobs.
-function tickets.apply(changes)
+-- `changes` is a `Requests` of records.py. The entries of its new requests are the next blobs.
+function requests.apply(changes)
   for _, id in ipairs(changes.withdrawn or {}) do
     if not singles.cancel(id, true) then singles.forget_outcome(id) end
   end
   for _, send in ipairs(changes.asked or {}) do singles.send(send, next_blob()) end
 end
 
--- An `Ended` of records.py for each of these tickets that is no longer in line. The store fails a ticket that can
--- never start, and drops the tickets of a lease that it has given up.
-function tickets.ended(ids)
+-- An `Ended` of records.py for each of these requests that is no longer in line. The store fails a request that can
+-- never start, and drops the requests of a lease that it has given up.
+function requests.ended(ids)
   local ended = {}
   for i, lane in ipairs(call('HMGET', keys.jobs, unpack(ids))) do
     if not lane then
