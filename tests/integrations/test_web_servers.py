@@ -91,8 +91,9 @@ def test_gunicorn_with_gevent_after_the_application_was_loaded(site, spawn, warm
 def test_a_fork_that_runs_no_python_hooks_as_uwsgi_makes(site, spawn):
     site()
     program = """
-import ctypes, json, os, web
+import ctypes, json, os, time, web
 web.everything()
+time.sleep(1)  # A thread that wants the GIL at the very moment of such a fork leaves Python itself stuck.
 if ctypes.PyDLL(None).fork():
     os.wait()
 print(json.dumps(web.everything()))
