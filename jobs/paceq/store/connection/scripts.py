@@ -11,6 +11,8 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
+from paceq.store.constants import FOR_LUA
+
 _FOLDER = Path(__file__).parents[1] / "lua"
 # The others only fill in modules that `base` declares, so their order is free.
 _FIRST = ["base", "keys", "records", "timers", "admit"]
@@ -23,7 +25,8 @@ _WITH_TWINS = ["batch_append", "exchange", "send"]
 @cache
 def _library() -> str:
     paths = {path.stem: path for path in _FOLDER.glob("lib/*/*.lua")}
-    return "\n".join(paths[name].read_text("utf-8") for name in _FIRST + sorted(paths.keys() - _FIRST))
+    constants = [f"local {name} = {value}" for name, value in FOR_LUA.items()]
+    return "\n".join(constants + [paths[name].read_text("utf-8") for name in _FIRST + sorted(paths.keys() - _FIRST)])
 
 
 @cache

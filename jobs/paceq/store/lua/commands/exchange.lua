@@ -53,7 +53,7 @@ local reply = cmsgpack.pack({
   cancels = lease.cancels,
   held_back = held_back,
   ended = watched and requests.ended(watched),
-  look_again = min(claim.look_again, timers.next(), now + leases.TERM) - now,
+  look_again = min(claim.look_again, timers.next(), now + LEASE_TERM) - now,
 })
 lease.cancels = nil
 call('SET', keys.reply(lease.id), cmsgpack.pack(reply, claim.fields, headers))

@@ -10,7 +10,7 @@ if not own then
   return {now = now}
 end
 call('HSET', keys.waits, args.lease, own)
-call('PEXPIRE', keys.waits, milliseconds(leases.TERM))
+call('PEXPIRE', keys.waits, milliseconds(LEASE_TERM))
 
 local all = call('HGETALL', keys.waits)
 for i = 1, #all, 2 do

@@ -10,7 +10,7 @@ if not batch then return problem end
 
 local index, last, size = args.start, min(args.start + args.count, batch.total) - 1, 0
 local step = 1 -- grows, so that a collector behind a slow item reads one field and not a thousand
-while index <= last and size < batches.PAGE_BYTES do
+while index <= last and size < PAGE_BYTES do
   local ids = {}
   for i = index, min(index + step - 1, last) do ids[#ids + 1] = i end
   for _, finished in ipairs(call('HMGET', keys.outcomes(batch.id), unpack(ids))) do

@@ -12,7 +12,7 @@ for i = 2, #scanned[2], 2 do
     local lease, vitals = db.leases:get(worker.id), call('GET', keys.vitals(worker.id))
     worker.running, worker.heard, worker.limits = lease.running, lease.renewed, {}
     -- A lease is only ended by another worker's call, so the last one to die stays on the books.
-    worker.alive = now <= max(lease.renewed + leases.TERM, leases.patient_until(lease.renewed))
+    worker.alive = now <= max(lease.renewed + LEASE_TERM, leases.patient_until(lease.renewed))
     worker.vitals = vitals and cmsgpack.unpack(vitals) or nil
     packed = cmsgpack.pack(worker)
   end

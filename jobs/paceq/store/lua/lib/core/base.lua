@@ -3,11 +3,7 @@
 -- Its one key is the namespace's prefix. Its first word is the named arguments, as MessagePack; the rest are blobs.
 -- Blobs carry users' bytes, which Lua moves about but never decodes. Times are seconds.
 
-local FORMAT = 1
 local NEVER = math.huge
--- The most entries that one call moves on behalf of others, so that no call holds Redis for long.
-local STEP = 250
-local STEP_BYTES = 8 * 2 ^ 20 -- likewise; one entry may be larger
 
 local call = redis.call
 local min, max, ceil = math.min, math.max, math.ceil

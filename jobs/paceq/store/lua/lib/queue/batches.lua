@@ -5,8 +5,6 @@
 -- item has an outcome. A `streamed` one has a single collector, which frees outcomes as it reads them.
 
 local TOMBSTONE = 30 * 86400
-batches.PAGE_BYTES = 4 * 2 ^ 20
-local SILENCE = 15 -- a producer that is quiet for this long before sealing is taken to have died
 
 local changed
 each_call(function() changed = {} end)
@@ -32,7 +30,7 @@ function batches.is_running(id)
 end
 
 local function producer_given_up_at(batch)
-  return max(batch.heard + SILENCE, leases.patient_until(batch.heard, SILENCE))
+  return max(batch.heard + PRODUCER_SILENCE, leases.patient_until(batch.heard, PRODUCER_SILENCE))
 end
 
 function batches.is_abandoned(batch)
@@ -161,8 +159,8 @@ local function expiry(batch)
   if batch.streamed then return max(batch.heard + batch.keep, leases.patient_until(batch.heard)) end
   if batch.sealed then return batch.ended and batch.ended + batch.keep end
   -- Its producer may be slow or dead. What it stored was accepted all the same.
-  local quiet = max(batch.heard + SILENCE, batch.recorded or 0)
-  return batches.is_drained(batch) and max(quiet + batch.keep, leases.patient_until(batch.heard, SILENCE))
+  local quiet = max(batch.heard + PRODUCER_SILENCE, batch.recorded or 0)
+  return batches.is_drained(batch) and max(quiet + batch.keep, leases.patient_until(batch.heard, PRODUCER_SILENCE))
 end
 
 function timers.handlers.batch(id)

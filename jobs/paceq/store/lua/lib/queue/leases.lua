@@ -1,6 +1,5 @@
 -- A lease is a process's right to the jobs and slots that it holds. Whatever ends a lease gives them all back.
 
-leases.TERM = 10
 local SUSPECT = 2 -- losses after which a job runs alone, so that the next one is surely its own doing
 
 -- When no worker has called for half a term, Redis may have been away, so the next call is noted as its return.
@@ -8,7 +7,7 @@ local SUSPECT = 2 -- losses after which a job runs alone, so that the next one i
 local RETURNS = 4 -- Together they span more than the longest term.
 
 function leases.notice_return()
-  if now - meta.seen > leases.TERM / 2 then
+  if now - meta.seen > LEASE_TERM / 2 then
     meta.returns = meta.returns or {}
     table.insert(meta.returns, meta.back)
     if #meta.returns > RETURNS then table.remove(meta.returns, 1) end
@@ -22,16 +21,16 @@ end
 -- processes looks like a series of outages, and would keep a dead one's slots taken for ever.
 function leases.patient_until(heard, term)
   for _, back in ipairs(meta.returns or {}) do
-    if back > heard then return back + (term or leases.TERM) end
+    if back > heard then return back + (term or LEASE_TERM) end
   end
-  return meta.back + (term or leases.TERM)
+  return meta.back + (term or LEASE_TERM)
 end
 
 function leases.renew(lease)
   -- Busy workers call thousands of times a second.
   if now - lease.renewed > 0.25 then
     lease.renewed = now
-    timers.set('lease', lease.id, now + leases.TERM + 0.25)
+    timers.set('lease', lease.id, now + LEASE_TERM + 0.25)
     holders.watch()
   end
 end
@@ -147,6 +146,6 @@ end
 
 function timers.handlers.lease(id)
   local lease = db.leases:get(id)
-  local due = max(lease.renewed + leases.TERM + 0.25, leases.patient_until(lease.renewed))
+  local due = max(lease.renewed + LEASE_TERM + 0.25, leases.patient_until(lease.renewed))
   if due > now then timers.set('lease', id, due) else leases.release(lease, 'died') end
 end

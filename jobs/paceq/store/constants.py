@@ -1,0 +1,36 @@
+"""The numbers on which Python and the Lua must agree. The Lua gets those in `FOR_LUA` under the same names."""
+
+import os
+
+# The version of the layout of the stored data. A namespace that has a higher one is refused.
+FORMAT = 1
+
+# The seconds for which a lease outlives its last renewal. Tests that wait for a lease to expire shorten it, to no
+# less than 2, in the environment of every process that they start.
+LEASE_TERM = float(os.environ.get("PACEQ_TEST_LEASE_TERM", "10"))
+# The most seconds between two renewals of a lease. Several in a row can fail before the lease is lost.
+RENEWAL = LEASE_TERM / 5
+
+# A producer that has not sealed its batch is taken to have died once it has been silent for this many seconds.
+PRODUCER_SILENCE = 15
+# The seconds between a live producer's reports.
+PRODUCER_HEARTBEAT = PRODUCER_SILENCE / 5
+
+# The most entries that one call carries for its caller. Lua's `unpack` fails at 8,000 values.
+PAGE = 1000
+# A page of outcomes ends once it holds this many bytes.
+PAGE_BYTES = 4 << 20
+
+# The most entries that one call moves as part of a long chore, so that no call holds Redis for long.
+STEP = 250
+# The most bytes of entries that one call moves, for the same reason. A single entry may be larger.
+STEP_BYTES = 8 << 20
+
+FOR_LUA = {
+    "FORMAT": FORMAT,
+    "LEASE_TERM": LEASE_TERM,
+    "PRODUCER_SILENCE": PRODUCER_SILENCE,
+    "PAGE_BYTES": PAGE_BYTES,
+    "STEP": STEP,
+    "STEP_BYTES": STEP_BYTES,
+}
