@@ -8,7 +8,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -23,6 +23,7 @@ from paceq.inspection.model import JobStatus
 from paceq.inspection.single import status
 from paceq.results import Awaited
 from paceq.store import Store
+from paceq.store.connection.patience import FOREVER, ONCE, Patience
 from paceq.store.inbox import SLOW_LOOK
 from paceq.store.waits import Wait
 
@@ -111,10 +112,22 @@ async def call(store: Store, function: Callable[..., T], *args: Any) -> T:
     return value
 
 
+async def keep_trying(attempt: Callable[[], Awaitable[T]], patience: Patience) -> T:
+    """Try again while the store is unavailable and `patience` lasts, with no thread held between tries."""
+    began = time.monotonic()
+    while True:
+        try:
+            return await attempt()
+        except StoreUnavailable:
+            if not patience.lasts(time.monotonic() - began):
+                raise
+        await asyncio.sleep(0.5)
+
+
 async def wait(
-    store: Store, topic: str, look: Callable[[str], T | None], timeout: float | None, patient: bool = False
+    store: Store, topic: str, look: Callable[[str], T | None], timeout: float | None, patience: Patience = ONCE
 ) -> T | None:
-    """As `Inbox.wait`. A `patient` waiter that has reached the store once outlasts its absence."""
+    """As `Inbox.wait`. After the first look, it waits for a store that is away for as long as `patience` lasts."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + (math.inf if timeout is None else timeout)
     ready: list[_Call] = []  # the next look, which a wake-up starts without a trip through the loop
@@ -136,7 +149,7 @@ async def wait(
             try:
                 found = await work.future
             except StoreUnavailable:
-                if not patient or loop.time() >= deadline:
+                if not patience.lasts() or loop.time() >= deadline:
                     raise
             finally:
                 timer.cancel()
@@ -183,7 +196,7 @@ async def aresult(id: str | Message[Any], timeout: float | str | None = None, *,
     awaited = Awaited(id, timeout, broker or current_broker())
     store = awaited.broker.store
     with Wait(store, "outcome", awaited.id) as waiting:
-        return awaited.value(await wait(store, awaited.id, waiting.guard(awaited.look), awaited.timeout, patient=True))
+        return awaited.value(await wait(store, awaited.id, waiting.guard(awaited.look), awaited.timeout, FOREVER))
 
 
 async def astatus(id: str, broker: Broker | None = None) -> JobStatus:

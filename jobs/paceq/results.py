@@ -12,7 +12,7 @@ from paceq import values
 from paceq.context import refuse_to_wait_in_import, running
 from paceq.errors import Expired, InvalidInput, JobFailed, NotFound, PaceqError
 from paceq.outcome import Outcome
-from paceq.store import Patience, forever
+from paceq.store.connection.patience import BRIEF, FOREVER, Patience
 from paceq.store.records import Finished, Result
 from paceq.store.waits import Wait
 from paceq.units import parse_timeout
@@ -53,9 +53,10 @@ class Awaited:
             raise InvalidInput(f"{values.brief(id)} is not a job's id; pass message.message_id")
         refuse_to_wait_in_import()
         self.broker, self.timeout = broker, parse_timeout(timeout)
+        self.patience = FOREVER if self.timeout is None else Patience(time.monotonic() + self.timeout)
         self.seen = False
 
-    def look(self, address: str, patience: Patience | None = None) -> Finished | None:
+    def look(self, address: str, patience: Patience = BRIEF) -> Finished | None:
         store = self.broker.store
         finished, pending = store.job_result(self.id, address, patience)
         if not (finished or pending):
@@ -88,11 +89,10 @@ def result(id: str | Message[Any], timeout: float | str | None = None, *, broker
     from paceq.broker import current_broker
 
     awaited = Awaited(id, timeout, broker or current_broker())
-    deadline = time.monotonic() + (float("inf") if awaited.timeout is None else awaited.timeout)
 
     def look(address: str) -> Finished | None:
         # A store that is down is an error at once, but a wait that has begun outlasts a restart.
-        return awaited.look(address, (lambda: time.monotonic() < deadline) if awaited.seen else None)
+        return awaited.look(address, awaited.patience if awaited.seen else BRIEF)
 
     return awaited.value(Wait(awaited.broker.store, "outcome", awaited.id).block(look, awaited.timeout))
 
@@ -132,10 +132,10 @@ class ResultBackend(results.ResultBackend):
             refuse_to_wait_in_import()
         seconds = (DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
         deadline, unbounded = time.monotonic() + seconds, ours and timeout is None
-        patience = forever if unbounded else lambda: time.monotonic() < deadline
+        patience = FOREVER if unbounded else Patience(deadline)
 
         def look(address: str | None) -> Result | None:
-            finished, pending = store.job_result(job_id, address, patience if block else None)
+            finished, pending = store.job_result(job_id, address, patience if block else BRIEF)
             if finished and (finished.result.error or finished.result.value is not None):
                 return finished.result
             if finished and block and unbounded:  # it stored no value, and nothing else would end the wait

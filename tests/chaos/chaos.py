@@ -27,7 +27,7 @@ from audit import audit
 from chaos_job import fails_once
 from chaos_store import lagging_failovers, reshards
 from leaks import assert_no_leaks
-from paceq.store import forever
+from paceq.store.connection.patience import FOREVER
 from servers import Proxy, SentinelSet, wait_until
 from timing import busiest
 
@@ -243,7 +243,7 @@ def chaos(folder, items, faults, rate, seed):
         collected, landed = collect(batch), Counter()
 
         def done():
-            return store.read_batch(batch.id, count=0, patience=forever)[0].progress.succeeded
+            return store.read_batch(batch.id, count=0, patience=FOREVER)[0].progress.succeeded
 
         for number, fault in enumerate(plan, 1):
             wait_until(lambda number=number: done() >= 0.8 * items * number / faults)

@@ -20,7 +20,7 @@ from starlette.testclient import TestClient
 import paceq
 from paceq.inspection import Inspector
 from paceq.prometheus import Collector
-from paceq.store.connection import connection
+from paceq.store.connection.patience import BRIEF
 from paceq_cli.main import main
 from paceq_dashboard import create_app
 from paceq_dashboard.charts import Chart, Series
@@ -163,7 +163,7 @@ def test_names_items_and_errors_stay_text(broker):
 
 
 def test_a_store_that_is_down_gets_a_page_and_its_password_is_never_shown(tmp_path, monkeypatch):
-    monkeypatch.setattr(connection, "HURRY", 0.05)
+    monkeypatch.setattr(BRIEF, "outage", 0.05)
     with Server(tmp_path) as server:
         server.add_user(password="hunter2")
         broker = paceq.Broker(server.url.replace("//", "//app:hunter2@"))

@@ -16,6 +16,7 @@ from dramatiq.brokers.redis import RedisBroker
 import paceq
 from paceq.store import dramatiq_import
 from paceq.store.connection import connection, replicas
+from paceq.store.connection.patience import BRIEF
 from servers import HOST, Cluster, Proxy, SentinelSet, Server, wait_until
 
 
@@ -72,7 +73,7 @@ def sentinel_client(servers, **options):
 
 def test_no_acknowledged_job_is_lost_in_a_failover_to_a_replica_that_is_behind(use, servers, monkeypatch):
     monkeypatch.setattr(replicas, "LAG", 60)
-    monkeypatch.setattr(connection, "HURRY", 60)
+    monkeypatch.setattr(BRIEF, "outage", 60)
     work, pool = use(servers.url), ThreadPoolExecutor(4)
     calls = [
         lambda: work.send(1),
@@ -80,7 +81,7 @@ def test_no_acknowledged_job_is_lost_in_a_failover_to_a_replica_that_is_behind(u
         lambda: work.submit([3, 4]),
         lambda: asyncio.run(work.asubmit([5, 6])),
     ]
-    monkeypatch.setattr("paceq.batches.feed.Feed._patience", lambda _: None)
+    monkeypatch.setattr("paceq.batches.feed.Feed._patience", lambda _: BRIEF)
     work.send(0)
     futures = []
 
@@ -269,7 +270,7 @@ def test_a_given_client_leaves_a_demoted_master(use, servers, stack):
 
 @pytest.mark.parametrize("kind", ["url", "client", "sentinel"])
 def test_a_producer_whose_idle_connections_were_dropped_connects_again(use, stack, kind, monkeypatch, request):
-    monkeypatch.setattr(connection, "HURRY", 0.1)  # By default too, this is less than a reply's timeout.
+    monkeypatch.setattr(BRIEF, "outage", 0.1)  # By default too, this is less than a reply's timeout.
     monkeypatch.setattr(connection, "REPLY_TIMEOUT", 0.5, raising=False)
     if kind == "sentinel":
         servers = request.getfixturevalue("servers")

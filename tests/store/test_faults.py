@@ -17,7 +17,7 @@ from leaks import assert_no_leaks
 from paceq import values
 from paceq.errors import EncodeError, Incomplete, NotFound, StoreError
 from paceq.store import inbox, pack
-from paceq.store.connection import connection
+from paceq.store.connection.patience import BRIEF
 from paceq.store.records import Entry, Send
 from servers import Cluster, Proxy, SentinelSet, Server, TlsServer, wait_until
 from timing import Gauge, busiest
@@ -160,7 +160,7 @@ def test_an_operator_whose_reply_is_lost_gets_no_error(use, redis, stack, action
 
 
 def test_a_producer_is_told_when_the_store_is_away(use, redis, monkeypatch):
-    monkeypatch.setattr(connection, "HURRY", 0.1)
+    monkeypatch.setattr(BRIEF, "outage", 0.1)
     use(redis.url)
     work = paceq.job(lambda item: item)
     work.send(1)

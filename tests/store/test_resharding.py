@@ -13,6 +13,7 @@ import pytest
 import paceq
 from audit import audit
 from paceq.store.connection import connection
+from paceq.store.connection.patience import BRIEF
 from servers import HOST, Cluster, wait_until
 
 TAG = "{paceq}"
@@ -80,7 +81,7 @@ def test_producers_workers_and_collectors_lose_nothing_in_a_slow_move(cluster, b
 
 
 def test_a_send_waits_out_the_move_of_a_namespace_that_is_still_empty(cluster, broker, monkeypatch):
-    monkeypatch.setattr(connection, "HURRY", 0.05)  # A move is waited for longer than an outage is.
+    monkeypatch.setattr(BRIEF, "outage", 0.05)  # A move is waited for longer than an outage is.
     work, sends = paceq.job(lambda item: item), []
 
     def send_meanwhile():
@@ -95,7 +96,7 @@ def test_a_send_waits_out_the_move_of_a_namespace_that_is_still_empty(cluster, b
 
 
 def test_a_move_that_never_ends_is_an_error_that_says_so(cluster, broker, monkeypatch):
-    monkeypatch.setattr(connection, "HURRY", 0.05)
+    monkeypatch.setattr(BRIEF, "outage", 0.05)
     monkeypatch.setattr(connection, "LONGEST_MOVE", 0.2, raising=False)
 
     def send():

@@ -6,8 +6,6 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
-    Awaitable,
-    Callable,
     Iterable,
     MappingView,
     Sized,
@@ -19,14 +17,15 @@ from typing import Any, TypeVar
 
 from dramatiq import Actor, Message
 
-from paceq.aio import call, step_aside, wait
+from paceq.aio import call, keep_trying, step_aside, wait
 from paceq.batches.feed import CHUNK_BYTES, HEARTBEAT, BatchOptions, Feed
 from paceq.batches.handle import Batch, batch_of, note_what_runs
 from paceq.batches.inputs import check_items, explain
 from paceq.batches.stream import ORPHANED, InOrder, Stream
 from paceq.context import refuse_to_wait_in_job
-from paceq.errors import PaceqError, StoreUnavailable
+from paceq.errors import PaceqError
 from paceq.store import PAGE
+from paceq.store.connection.patience import BRIEF, FOREVER, ONCE, Patience
 
 T = TypeVar("T")
 Items = Iterable[Any] | AsyncIterable[Any]
@@ -50,22 +49,13 @@ class DrivenFeed(Feed):
     def _wait_for_room(self) -> None:
         pass
 
-    def _patience(self) -> Any:
-        return self._hold_on if self._batch.streamed else None
+    def _patience(self) -> Patience:
+        return Patience(unless=self._is_stopped) if self._batch.streamed else BRIEF
 
-    def _hold_on(self) -> bool:
+    def _is_stopped(self) -> bool:
         """A chunk whose reply was lost must be sent again just as it was, so its thread waits for the store."""
         step_aside()
-        return not self._stopped
-
-
-async def _persist(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Outlast the store's absence, with no thread held between tries."""
-    while True:
-        try:
-            return await attempt()
-        except StoreUnavailable:
-            await asyncio.sleep(0.5)
+        return self._stopped
 
 
 async def _each(items: Items) -> AsyncGenerator[Any]:
@@ -88,7 +78,7 @@ async def _each(items: Items) -> AsyncGenerator[Any]:
             thread.shutdown(wait=False)
 
 
-async def _fill(feed: DrivenFeed, items: AsyncGenerator[Any], patient: bool = False) -> BaseException | None:
+async def _fill(feed: DrivenFeed, items: AsyncGenerator[Any], patience: Patience = ONCE) -> BaseException | None:
     """Store items as they come, and seal the batch. Returns the input's error, if that ended it instead."""
     work, room = asyncio.Event(), asyncio.Event()
 
@@ -114,7 +104,7 @@ async def _fill(feed: DrivenFeed, items: AsyncGenerator[Any], patient: bool = Fa
             ended = reader.done()
             error = reader.exception() if ended else None
             flush = partial(call, feed.store, feed.flush, "sealed" if ended and not error else "alive")
-            await (_persist(flush) if patient else flush())
+            await keep_trying(flush, patience)
             if ended:
                 return error and explain(error)
             room.set()
@@ -138,7 +128,7 @@ async def submit(
 
 class _Stream(Stream):
     feed: DrivenFeed
-    patience = None
+    patience = BRIEF
 
     def __init__(self, feed: DrivenFeed, items: Items, window: int) -> None:
         super().__init__(feed, (), window, read_on=isinstance(items, Sized))
@@ -162,7 +152,7 @@ class _Stream(Stream):
     async def _keep_fed(self) -> None:
         feed = self.feed
         try:
-            self._input_error = await _fill(feed, self._within_window(), patient=True)
+            self._input_error = await _fill(feed, self._within_window(), FOREVER)
             self._reading = False
             if not self._pending:
                 feed.store.inbox.wake(feed.name)
@@ -180,7 +170,7 @@ class _Stream(Stream):
         feeder = asyncio.create_task(self._keep_fed())
         try:
             while not self.done:
-                found = await _persist(lambda: wait(store, self.feed.name, self._look, None))
+                found = await keep_trying(lambda: wait(store, self.feed.name, self._look, None), FOREVER)
                 for value in order.add(found or []):
                     yield value
         finally:

@@ -19,7 +19,8 @@ from paceq.errors import EncodeError, InvalidInput, PaceqError, StoreFull
 from paceq.limits.limit import Concurrency, Limit, check_name
 from paceq.options.policy import DAY, Arguments
 from paceq.outcome import Error
-from paceq.store import PAGE, Patience, pack
+from paceq.store import PAGE, pack
+from paceq.store.connection.patience import ONCE, Patience
 from paceq.store.records import ChunkPart, Entry, Header, NewBatch, Result
 from paceq.units import parse_count, parse_duration
 from paceq.values import notes
@@ -232,7 +233,7 @@ class Feed:
             self.error = error
             if not self._batch.streamed:
                 with suppress(PaceqError):
-                    self.store.report_batch(self._place(), "abandoned", lambda: False)
+                    self.store.report_batch(self._place(), "abandoned", ONCE)
         finally:
             self._stopped = True
             self._room.set()
@@ -307,7 +308,7 @@ class Feed:
                 self.store.append(self._place(), self._route, parts, len(rejected) // 2, digest, blobs, patience)
                 break
             except StoreFull:
-                if not (self._batch.streamed and patience()):
+                if not (self._batch.streamed and patience.lasts()):
                     raise
             self.waits_for_store = True
             time.sleep(pause)
@@ -323,7 +324,7 @@ class Feed:
     def _patience(self) -> Patience:
         """A stream waits for a store that went away, as its collector does. A submit has someone waiting for it."""
         deadline = time.monotonic() + (math.inf if self._batch.streamed else 5)
-        return lambda: not self._stopped and time.monotonic() < deadline
+        return Patience(deadline, unless=lambda: self._stopped)
 
 
 def _message_options(options: BatchOptions) -> dict[str, Any]:

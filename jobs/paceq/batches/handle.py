@@ -15,7 +15,8 @@ from paceq.context import refuse_to_wait_in_job
 from paceq.errors import Expired, Incomplete, InvalidInput, JobFailed, NotFound, StoreError
 from paceq.outcome import Outcome
 from paceq.results import outcome_of
-from paceq.store import PAGE, forever
+from paceq.store import PAGE
+from paceq.store.connection.patience import BRIEF, FOREVER, Patience
 from paceq.store.records import Finished, Page, Progress
 from paceq.units import parse_count, parse_timeout
 
@@ -68,7 +69,8 @@ class Batch:
         while True:
 
             def look(address: str | None, index: int = index) -> tuple[Page, list[Finished]] | None:
-                page, found = self._read(index, PAGE, address, failed_only=failed_only, skip_pending=not wait)
+                patience = FOREVER if address else BRIEF
+                page, found = self._read(index, PAGE, address, patience, failed_only=failed_only, skip_pending=not wait)
                 if page.next > index or not wait or self._is_over(index):
                     return page, found
                 refuse_to_wait_in_job()
@@ -89,7 +91,7 @@ class Batch:
         timeout = parse_timeout(timeout)
 
         def look(address: str) -> bool | None:
-            progress = self._read(0, 0, address, patient=timeout is None)[0].progress
+            progress = self._read(0, 0, address, FOREVER if timeout is None else BRIEF)[0].progress
             if self._is_over(progress.succeeded + progress.failed + progress.cancelled) and not progress.requeuing:
                 return True
             refuse_to_wait_in_job()
@@ -117,9 +119,8 @@ class Batch:
         self.broker.store.control_batch("delete", self.id)
 
     def _read(
-        self, start: int, count: int, address: str | None, patient: bool = True, **which: bool
+        self, start: int, count: int, address: str | None, patience: Patience, **which: bool
     ) -> tuple[Page, list[Finished]]:
-        patience = forever if patient and address else None
         try:
             page, found = self.broker.store.read_batch(self.id, start, count, address, patience, **which)
             if page.progress.total < self._stored:

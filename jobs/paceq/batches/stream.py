@@ -18,7 +18,8 @@ from paceq.batches.inputs import check_items, explain, is_tied_to_caller
 from paceq.context import refuse_to_wait_in_job
 from paceq.errors import JobFailed, NotFound, PaceqError, StoreError
 from paceq.results import outcome_of, value_of
-from paceq.store import PAGE, Patience, forever
+from paceq.store import PAGE
+from paceq.store.connection.patience import FOREVER
 from paceq.store.records import Finished, Progress
 from paceq.units import parse_count
 
@@ -42,7 +43,7 @@ class Stream:
     The input has a thread of its own, so that a slow one holds back no outcome. If it is `tied`, `take` reads it.
     """
 
-    patience: Patience | None = staticmethod(forever)
+    patience = FOREVER
 
     def __init__(
         self, feed: Feed, items: Iterable[tuple[int, Any]], window: int, read_on: bool = False, tied: bool = False

@@ -14,6 +14,7 @@ from paceq.context import INTERRUPTIBLE, running
 from paceq.forks import stop_in_fork
 from paceq.store.connection import topology
 from paceq.store.connection.connection import Connection
+from paceq.store.connection.patience import ONCE
 from paceq.store.connection.urls import Client
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class Inbox:
     def _receive(self) -> None:
         while True:
             try:
-                popped = self._connection.persist(self._pop, lambda: False)
+                popped = self._connection.persist(self._pop, ONCE)
                 topics = set(map(self._open, popped[1])) if popped else set()
             except Exception:
                 # The store is away, or was closed under this thread.

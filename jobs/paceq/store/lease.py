@@ -20,6 +20,7 @@ import msgspec
 from paceq.errors import EncodeError, StoreError
 from paceq.forks import stop_in_fork
 from paceq.store import PAGE, Store
+from paceq.store.connection.patience import BRIEF, Patience
 from paceq.store.outgoing import Outgoing
 from paceq.store.records import Entry, Grant, Header, LimitSpec, Permit, Route, WorkerInfo
 
@@ -84,7 +85,7 @@ class Lease:
         self._number = 0
         self._told: WorkerInfo | None = None  # what the store knows of this lease; None until it is open
         self._pid = os.getpid()
-        self._give_up_at = float("inf")
+        self._patience = Patience()  # It has no end until `stop` gives it one.
         self._round_trips: deque[float] = deque([0], maxlen=15)
         self._headers: dict[str, Header] = {}
         self._cancels: list[str] = []  # heard of, but not yet passed on to the holder
@@ -96,7 +97,7 @@ class Lease:
         """Open the lease, or raise `StoreError`."""
         self._address = self._listening.enter_context(self._store.inbox.listen(self.id, lambda: self.post(None)))
         try:
-            self._exchange(Outgoing(), patient=False)
+            self._exchange(Outgoing(), BRIEF)
         except BaseException:
             self._listening.close()
             raise
@@ -113,7 +114,7 @@ class Lease:
 
     def stop(self, timeout: float = 5) -> None:
         """Commit what was posted, trying for `timeout` seconds. The lease stays until `release` or its expiry."""
-        self._give_up_at = time.monotonic() + timeout
+        self._patience.deadline = time.monotonic() + timeout
         self.post(None)
         self._thread.join(timeout + 1)
         self._listening.close()
@@ -149,7 +150,7 @@ class Lease:
             except queue.Empty:
                 posted = []
             stop_in_fork(self._pid)
-            last = self._give_up_at != float("inf")
+            last = self._patience.deadline != float("inf")
             posted += [events.get() for _ in range(events.qsize())]
             try:
                 outgoing = self._holder.outgoing([event for event in posted if event is not None])
@@ -174,22 +175,19 @@ class Lease:
         self.term += 1
         self._holder.lose()
 
-    def _patience(self) -> bool:
-        return time.monotonic() < self._give_up_at
-
     def _commit(self, outgoing: Outgoing) -> float:
         """Make one exchange, or several if the server caps a request. Returns how long until the next is due."""
         parts, wait = [outgoing], 0.0
         while parts:
             part = parts.pop(0)
             try:
-                wait = self._exchange(part, more=bool(parts))
+                wait = self._exchange(part, self._patience, more=bool(parts))
             except EncodeError as error:
                 self._number -= 1  # The server never ran it.
                 parts[:0] = part.smaller(error)
         return wait
 
-    def _exchange(self, outgoing: Outgoing, patient: bool = True, more: bool = False) -> float:
+    def _exchange(self, outgoing: Outgoing, patience: Patience, more: bool = False) -> float:
         """Returns how long until the next is due. With `more` parts to come, the holder hears nothing yet."""
         self._number += 1
         info = self._info
@@ -209,10 +207,10 @@ class Lease:
         sent = time.monotonic()  # of the first try: a repeat gets the permits of the first
         while True:
             try:
-                reply, attached = self._store.exchange(arguments, outgoing.blobs, self._patience if patient else None)
+                reply, attached = self._store.exchange(arguments, outgoing.blobs, patience)
                 break
             except StoreError as error:
-                if not (patient and self._patience()):
+                if patience is BRIEF or not patience.lasts():
                     raise
                 log.error("%s; trying again", error)
                 time.sleep(RENEWAL)

@@ -10,7 +10,8 @@ import msgspec
 
 from paceq.context import running
 from paceq.errors import StoreError, StoreFull
-from paceq.store.connection.connection import ALWAYS_FITS, Connection, Patience
+from paceq.store.connection.connection import ALWAYS_FITS, Connection
+from paceq.store.connection.patience import BRIEF, Patience
 from paceq.store.inbox import Inbox
 from paceq.store.records import (
     Action,
@@ -92,7 +93,7 @@ class Store(Connection):
                 self._largest_taken = size
 
     def job_result(
-        self, job_id: str, address: str | None = None, patience: Patience | None = None
+        self, job_id: str, address: str | None = None, patience: Patience = BRIEF
     ) -> tuple[Finished | None, bool]:
         """Return the job's outcome if it has one, and whether it is still to finish."""
         if address and (enclosed := self.inbox.enclosed.pop(job_id, None)):
@@ -131,7 +132,7 @@ class Store(Connection):
         self._call_even_if_full("batch_append", arguments, _Reply, object, blobs, patience, True)
 
     def report_batch(
-        self, place: dict[str, Any], news: str, patience: Patience | None = None, accepts: str | None = None
+        self, place: dict[str, Any], news: str, patience: Patience = BRIEF, accepts: str | None = None
     ) -> None:
         """`accepts` is the batch's name, if this is the call after which `submit` returns."""
         arguments = {**place, "news": news}
@@ -145,7 +146,7 @@ class Store(Connection):
         start: int = 0,
         count: int = PAGE,
         address: str | None = None,
-        patience: Patience | None = None,
+        patience: Patience = BRIEF,
         *,
         failed_only: bool = False,
         skip_pending: bool = False,
@@ -160,7 +161,7 @@ class Store(Connection):
         free: list[str],
         count: int = PAGE,
         address: str | None = None,
-        patience: Patience | None = None,
+        patience: Patience = BRIEF,
     ) -> tuple[Page, list[Finished]]:
         """Free those of a streamed batch's outcomes that the caller has, and return others, in any order."""
         arguments = {"name": name, "free": free, "count": count, "address": address}
@@ -179,7 +180,7 @@ class Store(Connection):
     # Workers
 
     def exchange(
-        self, arguments: dict[str, Any], blobs: list[bytes], patience: Patience | None
+        self, arguments: dict[str, Any], blobs: list[bytes], patience: Patience
     ) -> tuple[Exchanged, list[Entry | bytes]]:
         return self._call_even_if_full("exchange", arguments, Exchanged, Entry | bytes, blobs, patience)
 

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct, msgpack
 
 from paceq.outcome import Error
 from paceq.store.connection.connection import Connection
+from paceq.store.connection.patience import ONCE
 from paceq.store.records import Entry, Finished, LimitSpec, Numbers, Record, WorkerInfo
 
 T = TypeVar("T")
@@ -302,5 +303,5 @@ def add_measures(
 ) -> tuple[float, list[Aborted]]:
     """Try once. Return the store's time, and failures that the caller must report next."""
     arguments = {"lease": lease, "vitals": vitals, "at": at, "rings": rings, "series": series}
-    scanned, aborted = connection.call("measure", arguments, Scanned, Aborted, patience=lambda: False)
+    scanned, aborted = connection.call("measure", arguments, Scanned, Aborted, patience=ONCE)
     return scanned.now, aborted

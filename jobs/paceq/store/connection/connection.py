@@ -19,6 +19,7 @@ from redis.sentinel import MasterNotFoundError
 from paceq import errors
 from paceq.errors import EncodeError, InvalidInput, NotReplicated, StoreError, StoreUnavailable
 from paceq.store.connection import scripts, topology
+from paceq.store.connection.patience import BRIEF, Patience
 from paceq.store.connection.replicas import LAG, Replicas
 from paceq.store.connection.urls import (
     REPLY_TIMEOUT,
@@ -37,19 +38,13 @@ A = TypeVar("A")
 log = logging.getLogger("paceq.store")
 pack = msgspec.msgpack.Encoder().encode
 
-HURRY = 2.0  # how long a caller that has someone waiting goes on trying
 LONGEST_MOVE = 30.0  # how long every caller waits for a Cluster that is moving the namespace
 ALWAYS_FITS = 500_000  # bytes of a request; no server's cap can be set below twice this
-Patience = Callable[[], bool]
 # What follows a command on the same connection. It is given the pool and the connection.
 Sequel = Callable[[Any, Any], None]
 
 _opening = threading.RLock()
 os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening._at_fork_reinit)  # type: ignore[attr-defined]
-
-
-def forever() -> bool:
-    return True
 
 
 class _Refusal(msgspec.Struct):
@@ -154,7 +149,7 @@ class Connection:
         reply: type[T],
         attached: type[A] = object,  # type: ignore[assignment]
         blobs: Sequence[bytes] = (),
-        patience: Patience | None = None,
+        patience: Patience = BRIEF,
         replicate: bool = False,
         promise: Callable[[T], str | None] | None = None,
     ) -> tuple[T, list[A]]:
@@ -189,8 +184,8 @@ class Connection:
             )
         return answer, parts and list(map(_decoder(attached), parts))  # type: ignore[arg-type]
 
-    def persist(self, command: Callable[[Client], T], patience: Patience | None = None) -> T:
-        """Try `command` for a moment or, once the store has been reached, for as long as `patience()` holds."""
+    def persist(self, command: Callable[[Client], T], patience: Patience = BRIEF) -> T:
+        """Run `command`, and try it again for as long as the store is unavailable and `patience` lasts."""
         first_failure, pause, warned = 0.0, 0.0, False
         while True:
             try:
@@ -205,9 +200,9 @@ class Connection:
                 topology.rediscover(self._client, cause)
                 away = time.monotonic() - first_failure
                 moving = topology.is_moving(self._client, cause) and away < LONGEST_MOVE
-                if not (dropped or moving or (patience() if patience and self._checked else away <= HURRY)):
+                if not (dropped or moving or (patience if self._checked else BRIEF).lasts(away)):
                     raise error from None
-                if away > HURRY and not warned:
+                if away > BRIEF.outage and not warned:
                     log.warning("%s; still trying", error)
                     warned = True
                 time.sleep(pause)
