@@ -161,16 +161,24 @@ def test_retry_never_runs_a_job_on_the_repr_of_an_item(broker):
         assert [each.value or each.error.type for each in batch.outcomes()] == ["EncodeError", "second try"]
 
 
-def test_nothing_expires_until_the_batch_ends(broker):
-    @paceq.job(keep=0.5)
-    def work(seconds):
-        time.sleep(seconds)
-        return seconds
+def test_nothing_expires_until_the_batch_ends(broker, server):
+    def move_clock(hours):
+        broker.store.clock = lambda: time.time() + hours * 3600
+        broker.store.upkeep()
 
+    turn = paceq.Limit("turn", concurrency=1, key=lambda item: item)
+    batch = paceq.job(lambda item: item, limits=[turn], keep="1h").submit(["late", "a", "b"])
+    turn.pause(key="late")
     with paceq.Worker():
-        batch = work.submit([1.5, 0, 0])
-        assert list(batch.values()) == [1.5, 0, 0]
-    time.sleep(0.6)
+        wait_until(lambda: batch.status().succeeded == 2)
+    [outcomes] = server.call("KEYS", broker.store.prefix + "outcomes:*")
+    assert server.call("TTL", outcomes) == -1
+    move_clock(2)
+    turn.resume(key="late")
+    with paceq.Worker():
+        assert list(batch.values()) == ["late", "a", "b"]
+    assert 3000 < server.call("TTL", outcomes) <= 3600
+    move_clock(3.1)
     with pytest.raises(paceq.Expired):
         list(batch.outcomes())
     with pytest.raises(paceq.NotFound) as unknown:

@@ -65,12 +65,19 @@ def test_the_time_zone_counts(ticks):
 
 def test_a_worker_of_another_queue_fires_nothing(broker, server):
     echo = paceq.job(lambda item=0: item, cron="* * * * * *")
+    fired = []
+    paceq.job(lambda: fired.append(1), actor_name="tick", queue_name="other", cron="* * * * * *")
+
+    def schedules():
+        return server.call("KEYS", broker.store.prefix + "schedule:*")
+
     assert paceq.run(echo, [1, 2]) == [1, 2]
+    assert not schedules()
     with paceq.Worker(queues=["other"]):
-        time.sleep(0.1)
-    assert not server.call("KEYS", broker.store.prefix + "schedule:*")
+        wait_until(lambda: fired)  # A worker looks at all of its schedules before it fires any.
+    assert len(schedules()) == 1
     with paceq.Worker():
-        wait_until(lambda: server.call("KEYS", broker.store.prefix + "schedule:*"))
+        wait_until(lambda: len(schedules()) == 2)
 
 
 def test_a_function_that_needs_arguments_has_no_schedule():

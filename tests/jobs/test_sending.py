@@ -15,8 +15,8 @@ import paceq
 from servers import Server, wait_until
 
 
-def test_pending_expired_and_unknown_all_differ(broker):
-    nothing = paceq.job(lambda: None, keep="1s")
+def test_pending_expired_and_unknown_all_differ(broker, server):
+    nothing = paceq.job(lambda: None, keep="1h")
     message = nothing.send()
     with pytest.raises(TimeoutError):
         paceq.result(message.message_id, timeout=0)
@@ -28,7 +28,10 @@ def test_pending_expired_and_unknown_all_differ(broker):
 
     with paceq.Worker():
         assert paceq.result(message.message_id) is None
-    wait_until(lambda: not broker.store.job_result(message.message_id)[0])
+    # The server expires an outcome by its own clock, which a test cannot move, so the hour is cut short.
+    outcome = f"{broker.store.prefix}done:{message.message_id}"
+    assert 3000 < server.call("TTL", outcome) <= 3600
+    server.call("PEXPIRE", outcome, 0)
     for read in (message.get_result, lambda: paceq.result(message), lambda: paceq.status(message.message_id)):
         with pytest.raises(paceq.Expired):
             read()

@@ -1,23 +1,32 @@
+"""Rates, concurrency, keys, costs and pauses hold back jobs and callers of `acquire`, mostly on real workers."""
+
 import asyncio
 import threading
 import time
-from itertools import pairwise
 
 import pytest
 
 import paceq
+from driver import route
 from servers import wait_until
 from timing import Gauge, busiest
 
 
-def test_no_window_holds_too_many_cold_or_after_idling(broker):
-    stamp = paceq.job(lambda _: time.monotonic(), rate="2/300ms", burst=2)
-    with paceq.Worker(), paceq.Worker():
-        starts = list(stamp.map(range(5)))
-        time.sleep(0.25)  # into the last window, then past it
-        starts += stamp.map(range(5))
-        time.sleep(0.7)
-        starts += stamp.map(range(5))
+def test_no_window_holds_too_many_cold_or_after_idling(driver):
+    limited = route(paceq.Limit("calls", rate="2/300ms", burst=2).spec)
+    workers, starts = [driver.worker(), driver.worker()], []
+    for round, idle in enumerate([0, 0.25, 0.7], 1):  # The pauses end inside the last window, and then past it.
+        driver.wait(idle)
+        for _ in range(5):
+            driver.send(limited)
+        for worker in workers * 100:
+            for held in worker.exchange(5):
+                starts.append(held.permit.time)
+                worker.exchange(0, held.end())
+            if len(starts) == 5 * round:
+                break
+            driver.wait(0.01)
+    assert len(starts) == 15
     assert busiest(starts, 0.3) == 2
 
 
@@ -36,7 +45,7 @@ def test_a_held_job_delays_no_other(broker):
 
 
 def test_concurrency_is_reached_and_never_passed(broker):
-    gauge, shared = Gauge(), paceq.Limit("shared", concurrency=5)
+    gauge, shared = Gauge(expect=5), paceq.Limit("shared", concurrency=5)
     first = paceq.job(lambda _: gauge.hold(0.02), actor_name="first", limits=[shared])
     second = paceq.job(lambda _: gauge.hold(0.02), actor_name="second", limits=[shared])
     batches = [first.submit(range(40)), second.submit(range(40), concurrency=4)]
@@ -58,11 +67,15 @@ def test_a_busy_worker_does_not_keep_a_shared_limit_to_itself(broker, numbers):
 
 
 def test_keys_have_their_own_budgets_and_take_turns(broker):
-    gauges, order = {"big": Gauge(), "small": Gauge()}, []
+    gauges, order = {"big": Gauge(expect=2), "small": Gauge(expect=2)}, []
+    first_four = threading.Event()
 
     @paceq.job(limits=[paceq.Limit("tenant", concurrency=2, key=lambda tenant: tenant)])
     def work(tenant):
         order.append(tenant)
+        if len(order) >= 4:
+            first_four.set()
+        first_four.wait(30)  # No slot is freed before the threads of the first claim have all begun.
         gauges[tenant].hold(0.02)
 
     batch = work.submit(["big"] * 40 + ["small"] * 4)
@@ -178,7 +191,7 @@ def test_throttled_pauses_and_uses_no_attempt(broker):
 
 
 def test_acquire_shares_the_budget_with_jobs(broker):
-    gauge, calls = Gauge(), paceq.Limit("calls", concurrency=2)
+    gauge, calls = Gauge(expect=2), paceq.Limit("calls", concurrency=2)
     work = paceq.job(lambda _: gauge.hold(0.01), limits=[calls])
 
     async def use():
@@ -197,10 +210,14 @@ def test_acquire_shares_the_budget_with_jobs(broker):
 
 def test_acquire_keeps_the_rate_and_times_out(broker):
     calls, starts = paceq.Limit("calls", rate="1/100ms", concurrency=1), []
+    with calls.acquire():  # This starts the process's lease, which would otherwise count as waiting.
+        pass
+    began = time.monotonic()
     for _ in range(4):
         with calls.acquire():
             starts.append(time.monotonic())
-    assert min(b - a for a, b in pairwise(starts)) >= 0.1
+    # A busy machine can read the clock late, which shortens the next gap, but never early.
+    assert all(start - began >= 0.1 * earlier for earlier, start in enumerate(starts))
     with calls.acquire(), pytest.raises(TimeoutError), calls.acquire(timeout=0.2):
         pass
     with calls.acquire(timeout=30):

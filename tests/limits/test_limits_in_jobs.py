@@ -1,6 +1,7 @@
-"""Refusals, costs and shared numbers, from a user's function to the store and back."""
+"""What a running job does to its limits: whom its refusal pauses, and what its cost, its speed and its death do."""
 
 import subprocess
+import threading
 import time
 import urllib.error
 
@@ -152,10 +153,13 @@ def test_the_strictest_declaration_holds_while_it_is_live(broker):
 
 
 def test_auto_grows_on_a_real_worker(broker):
-    gauge = Gauge()
-    work = paceq.job(lambda _: gauge.hold(0.05))
+    gauge, begin = Gauge(), threading.Event()
+    work = paceq.job(lambda _: begin.wait(60) and gauge.hold(0.05))
+    batch = work.submit(range(2000), concurrency="auto")
     with paceq.Worker(concurrency=32):
-        work.submit(range(2000), concurrency="auto")
+        at_first = wait_until(lambda: batch.status().running)
+        begin.set()
+        assert at_first == 4  # With no limit at all, the first claim would fill all 32 slots.
         wait_until(lambda: gauge.peak > 4)
 
 

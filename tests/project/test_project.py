@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,7 +55,8 @@ def test_every_public_name_is_explained_and_in_the_reference():
     reference = (ROOT / "docs/library.md").read_text()
     for name in paceq.__all__:
         assert getattr(paceq, name).__doc__, name
-        assert name in reference, name
+        # The name must open a piece of code, since words such as "job" and "Error" are all over the page.
+        assert re.search(rf"`(with |raise |@)?(paceq\.)?{name}[`(]", reference), name
 
 
 def test_the_wheel_runs_a_batch_outside_the_checkout(tmp_path):

@@ -19,14 +19,17 @@ def here(broker, monkeypatch, tmp_path):
 
 
 def test_a_closure_runs_on_any_iterable_under_its_limit_and_leaves_nothing(broker, tmp_path):
-    gauge = Gauge()
+    gauge = Gauge(expect=2)
 
     def day(number) -> date:
         gauge.hold(0.02)
         return date(2024, 1, number)
 
-    assert paceq.run(day, iter(range(1, 21)), concurrency=3) == [date(2024, 1, number) for number in range(1, 21)]
-    assert gauge.peak <= 3
+    # The run's worker has three threads, so only the limit can keep it from the slot that is taken here.
+    with paceq.Limit("days", concurrency=3).acquire():
+        days = paceq.run(day, iter(range(1, 21)), concurrency=3, share="days")
+    assert days == [date(2024, 1, number) for number in range(1, 21)]
+    assert gauge.peak == 2
     assert paceq.run(lambda text, end: text + end, ["a", "b"], params={"end": "!"}) == ["a!", "b!"]
     assert paceq.run(day, []) == []
     assert not broker.actors

@@ -18,16 +18,24 @@ def busiest(times, period, costs=None):
 
 
 class Gauge:
-    """Counts how many threads are in `hold` at once."""
+    """Counts how many threads are in `hold` at once.
 
-    def __init__(self):
+    With `expect`, the first threads stay until so many are inside together. A test can then assert that a bound was
+    reached, however slowly the machine starts threads.
+    """
+
+    def __init__(self, expect=0):
         self.now = self.peak = 0
-        self._lock = threading.Lock()
+        self._expect = expect
+        self._changed = threading.Condition()
 
     def hold(self, seconds):
-        with self._lock:
+        with self._changed:
             self.now += 1
             self.peak = max(self.peak, self.now)
+            self._changed.notify_all()
+            if not self._changed.wait_for(lambda: self.peak >= self._expect, 30):
+                self._expect = 0  # The test will fail on the peak, so the others need not wait too.
         time.sleep(seconds)
-        with self._lock:
+        with self._changed:
             self.now -= 1

@@ -18,6 +18,7 @@ from dramatiq.results import ResultFailure
 
 import paceq
 from paceq.errors import InvalidInput, PaceqError
+from paceq.inspection import Inspector
 from servers import Server, wait_until
 
 PATIENCE = 30
@@ -52,9 +53,8 @@ def gate():
 
 
 def is_free(limit):
-    with contextlib.suppress(TimeoutError), limit.acquire(timeout=0.2):
-        return True
-    return False
+    """Whether the store counts no slot of the limit as taken. A timed `acquire` would say no on any slow machine."""
+    return not any(each.running for each in Inspector(limit.broker).limits() if each.name == limit.name)
 
 
 # Timeouts
