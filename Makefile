@@ -32,6 +32,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 chaos: .venv/.dev
 	PYTHONPATH=tests/support $(BIN)/python tests/chaos/chaos.py

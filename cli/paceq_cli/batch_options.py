@@ -9,7 +9,7 @@ import click
 from paceq import values
 from paceq.batches.feed import BatchOptions
 from paceq.errors import InvalidInput
-from paceq.limits.limit import check_name, parse_numbers
+from paceq.options.declared_limit import check_name, parse_numbers
 from paceq.units import parse_count, parse_duration
 
 _OPTIONS = (

@@ -8,6 +8,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from paceq import lazy
 from paceq.batches.handle import Batch
 from paceq.broker import Broker
 from paceq.context import current
@@ -79,7 +80,7 @@ __all__ = [
     "testing",
 ]
 
-# Names that a producer does not pay for until it uses them, and where they live.
+# These names load on first use, to keep start-up quick. Each is given with the module that defines it.
 _LAZY = {
     "cancel": "paceq.inspection.single",
     "delete": "paceq.inspection.single",
@@ -87,8 +88,6 @@ _LAZY = {
     "status": "paceq.inspection.single",
     "aresult": "paceq.aio",
     "astatus": "paceq.aio",
-    "Worker": "paceq_worker.worker",
-    "run": "paceq_worker.runs.api",
 }
 
 if not TYPE_CHECKING:
@@ -96,6 +95,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "testing":
             return import_module("paceq.testing")
+        if name in lazy.FROM_WORKER and name in __all__:
+            return lazy.load(name)
         if name not in _LAZY:
             raise AttributeError(f"module 'paceq' has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)

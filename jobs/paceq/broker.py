@@ -13,6 +13,7 @@ from dramatiq.common import q_name
 from dramatiq.errors import QueueJoinTimeout
 from dramatiq.middleware import default_middleware
 
+from paceq import lazy
 from paceq.context import running
 from paceq.errors import BacklogFull, InvalidInput
 from paceq.options.call import FOLLOW_UPS
@@ -32,6 +33,9 @@ unbound_jobs: dict[str, Actor[Any, Any]] = {}
 
 # Each is called with the broker, the job's name and a count, whenever this process adds jobs to a store.
 on_sent: list[Callable[["Broker", str, int], None]] = []
+
+# Each is called with a broker's store just before it closes, so that higher layers can end their use of it.
+on_close: list[Callable[[Store], None]] = []
 
 # Outcomes report failures. Without this, a program that sets up no logging gets a bare line for each as well.
 logging.getLogger("dramatiq.middleware.retries").addHandler(logging.NullHandler())
@@ -236,9 +240,7 @@ class Broker(dramatiq.Broker):
         super().emit_before(signal, *args, **kwargs)
         if signal == "worker_boot":
             # Any Dramatiq worker runs its jobs in paceq's slots, so there is one way to run a job.
-            from paceq import Worker
-
-            Worker.equip(args[0])
+            lazy.load("Worker").equip(args[0])
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> dramatiq.Consumer:
         return _NoMessages()
@@ -261,9 +263,8 @@ class Broker(dramatiq.Broker):
             time.sleep(interval / 1000)
 
     def close(self) -> None:
-        from paceq.limits.acquire import close_acquirers
-
-        close_acquirers(self.store)
+        for listener in on_close:
+            listener(self.store)
         self.store.close()
 
 

@@ -1,14 +1,10 @@
 """Every exception that paceq raises, and the two that a job raises to paceq."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dramatiq.errors import BrokerConnectionError
 
-if TYPE_CHECKING:
-    from paceq.limits.limit import Limit
-    from paceq.outcome import Outcome
+from paceq.outcome import Outcome
 
 
 class PaceqError(Exception):
@@ -88,6 +84,12 @@ class Fail(Exception):
     """Raise inside a job to fail it with no further attempt."""
 
 
+class _NamedLimit(Protocol):
+    """A `paceq.Limit`. Only its name is used here."""
+
+    name: str
+
+
 class Throttled(Exception):
     """Raise inside a job when the service refuses it for going too fast.
 
@@ -95,7 +97,7 @@ class Throttled(Exception):
     `limit`, else on the job's own key, else on its limits, else on its batch or on the job.
     """
 
-    def __init__(self, retry_after: float | None = None, limit: Limit | None = None) -> None:
+    def __init__(self, retry_after: float | None = None, limit: _NamedLimit | None = None) -> None:
         super().__init__("the service refused the call for going too fast")
         self.retry_after = retry_after
         self.limit = limit

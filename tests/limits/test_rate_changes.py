@@ -4,7 +4,7 @@ import pytest
 
 import paceq
 from driver import DAY, route
-from paceq.limits.limit import parse_numbers
+from paceq.options.declared_limit import parse_numbers
 from paceq.store.records import LimitSpec
 from simulation import Reply, Simulation
 from timing import busiest

@@ -19,7 +19,8 @@ from paceq.broker import Broker
 from paceq.context import refuse_to_wait_in_job
 from paceq.errors import JobFailed, PaceqError
 from paceq.limits.acquire import held
-from paceq.limits.limit import Limit, check_cost
+from paceq.limits.limit import Limit
+from paceq.options.declared_limit import check_cost
 from paceq.results import outcome_of
 from paceq.store import Store
 from paceq.store.lease import Claim

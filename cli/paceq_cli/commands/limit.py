@@ -17,7 +17,7 @@ def _change(name: str, key: str | None, **change: Any) -> None:
     """Apply a change and show what is now in force. It is kept even if it looks mistaken: code may come to use it."""
     from paceq.errors import InvalidInput
     from paceq.inspection import Inspector
-    from paceq.limits.limit import check_name, key_text
+    from paceq.options.declared_limit import check_name, key_text
     from paceq_cli.render import describe
 
     check_name(name, "the limit's name")
@@ -83,7 +83,7 @@ def set_(name: str, key: str | None, rate: str | None, burst: str | None, concur
     Example:
       paceq limit set tenant --key acme --concurrency 10
     """
-    from paceq.limits.limit import parse_numbers
+    from paceq.options.declared_limit import parse_numbers
 
     if rate is None and burst is None and concurrency is None:
         raise click.UsageError("nothing to set; give --rate, --burst or --concurrency")

@@ -12,7 +12,7 @@ import click
 from paceq import Broker, InvalidInput, PaceqError, StoreError
 from paceq.batches.feed import BatchOptions
 from paceq.batches.stream import WINDOW
-from paceq.limits.limit import parse_numbers
+from paceq.options.declared_limit import parse_numbers
 from paceq.units import parse_count, parse_duration
 from paceq_cli.batch_options import batch_options
 from paceq_cli.builtin_jobs import nocode_options, spec_from_options

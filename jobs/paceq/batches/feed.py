@@ -16,7 +16,8 @@ from dramatiq import Actor, Message
 from paceq import values
 from paceq.broker import Broker
 from paceq.errors import EncodeError, InvalidInput, PaceqError, StoreFull
-from paceq.limits.limit import Concurrency, Limit, check_name
+from paceq.limits.limit import Limit
+from paceq.options.declared_limit import Concurrency, check_name
 from paceq.options.policy import DAY, Arguments
 from paceq.outcome import Error
 from paceq.store import PAGE, pack

@@ -18,7 +18,7 @@ from paceq.inspection.model import (
     WorkerStatus,
 )
 from paceq.inspection.reasons import Fleet, learned_rate, of_batch, ranked
-from paceq.limits.limit import named_limits
+from paceq.options.declared_limit import named_limits
 from paceq.store import Store, views
 from paceq.store.records import Numbers
 from paceq.store.views import BatchView, Lane, LaneGroup, LimitView, Sample

@@ -17,14 +17,15 @@ from typing import Any, Self
 
 import msgspec
 
+from paceq.broker import on_close
 from paceq.context import INTERRUPTIBLE, running
 from paceq.errors import InvalidInput, PaceqError
 from paceq.forks import per_process
-from paceq.limits.limit import Limit, check_cost
+from paceq.options.declared_limit import check_cost
 from paceq.store import PAGE, Store, pack
 from paceq.store.lease import RENEWAL, Claim, Lease, describe
 from paceq.store.outgoing import Outgoing
-from paceq.store.records import Ended, Entry, Report, Requests, Result, Route, Send
+from paceq.store.records import Ended, Entry, LimitSpec, Report, Requests, Result, Route, Send
 from paceq.store.waits import Wait
 
 held: ContextVar[dict[str, Acquisition]] = ContextVar("paceq.held", default={})  # noqa: B039 (never changed in place)
@@ -170,12 +171,15 @@ def close_acquirers(store: Store | None = None) -> None:
             acquirer.close()
 
 
+on_close.append(close_acquirers)
+
+
 class Acquisition:
     """One use of a limit, as a sync or async context manager. The slot is held until the block ends."""
 
-    def __init__(self, limit: Limit, timeout: float | None, key: str | None, cost: float) -> None:
+    def __init__(self, limit: LimitSpec, store: Store, timeout: float | None, key: str | None, cost: float) -> None:
         self._limit, self._timeout, self._key, self._cost = limit, timeout, key, cost
-        self._store = limit.broker.store
+        self._store = store
         self._in_use = threading.Lock()
 
     def settle(self, cost: float) -> None:
@@ -230,7 +234,7 @@ class Acquisition:
         if not self._in_use.acquire(blocking=False):
             raise InvalidInput(f"this use of limit {self._limit.name!r} has not ended; call acquire() for each `with`")
         job = running.get()
-        spec = msgspec.structs.replace(self._limit.spec, keyed=self._key is not None, weighted=self._cost != 1)
+        spec = msgspec.structs.replace(self._limit, keyed=self._key is not None, weighted=self._cost != 1)
         spec.slotless = job is not None and job.holds(spec.name, self._key)
         route = Route(acquirer.queue, "acquire", _FIRST if job else 0, 60, [spec])
         entry = Entry(secrets.token_hex(12), 0, 0, time.time(), 0, [self._cost] if spec.weighted else [], b"")

@@ -10,10 +10,10 @@ from dramatiq import Actor
 
 from paceq import values
 from paceq.errors import InvalidInput
-from paceq.limits.limit import Limit, check_cost, key_text
 from paceq.options.binding import Arguments as Arguments
 from paceq.options.binding import Bound, bind, parameters_of
 from paceq.options.cron import Cron
+from paceq.options.declared_limit import DeclaredLimit, check_cost, key_text
 from paceq.store.records import LimitSpec, Route
 from paceq.units import parse_count, parse_duration
 from paceq.values.notes import Note
@@ -42,12 +42,12 @@ class Policy:
             raise InvalidInput(f"priority {actor.priority!r} is not a number; write it like 0 or 10, lowest first")
 
         named = options.get("limits") or []
-        self.limits: list[Limit] = [named] if isinstance(named, Limit) else list(named)
-        if not all(isinstance(limit, Limit) for limit in self.limits):
+        self.limits: list[DeclaredLimit] = [named] if isinstance(named, DeclaredLimit) else list(named)
+        if not all(isinstance(limit, DeclaredLimit) for limit in self.limits):
             raise InvalidInput(f"limits={named!r} must be a list of paceq.Limit")
         own = {name: options[name] for name in ("rate", "burst", "concurrency") if options.get(name) is not None}
         if own:
-            self.limits.insert(0, Limit(actor.actor_name, **own))
+            self.limits.insert(0, DeclaredLimit(actor.actor_name, **own))
         self.specs = self._distinct([limit.spec for limit in self.limits])
         self._keyed, self._weighted = (
             [

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
+from paceq import lazy
 from paceq.broker import Broker
 from paceq.errors import InvalidInput
 from paceq.store import Store
@@ -49,9 +50,7 @@ class inline:
 
 @contextmanager
 def _inline(raise_errors: bool) -> Iterator[None]:
-    from paceq_worker.inline import Inline
-
-    with ExitStack() as stack, Inline(raise_errors) as session:
+    with ExitStack() as stack, lazy.load("Inline")(raise_errors) as session:
         stack.enter_context(redirect(session.store_of))
         for target, replacement in session.replacements().items():
             stack.enter_context(mock.patch(target, replacement))

@@ -13,7 +13,7 @@ from paceq.batches.feed import BatchOptions
 from paceq.batches.inputs import check_items
 from paceq.batches.stream import WINDOW
 from paceq.context import refuse_to_wait_in_job, running
-from paceq.limits.limit import check_name, parse_numbers
+from paceq.options.declared_limit import check_name, parse_numbers
 from paceq.outcome import CANCELLED
 from paceq.units import plural
 from paceq.values.signature import Signature

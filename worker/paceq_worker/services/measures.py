@@ -14,7 +14,7 @@ from dramatiq.asyncio import get_event_loop_thread
 
 from paceq.errors import StoreError
 from paceq.inspection import history
-from paceq.limits.limit import named_limits
+from paceq.options.declared_limit import named_limits
 from paceq.store import Store, views
 from paceq.store.lease import Claim
 from paceq.store.records import Route

@@ -1,0 +1,21 @@
+"""The only way from the library up into the worker package.
+
+`paceq.run`, `paceq.Worker` and `paceq.testing.inline` are names of the library for users' convenience, but they run
+jobs, so their code is in `paceq_worker`, which imports `paceq`. They are loaded on first use. That keeps the two
+packages out of a circle, and a program that only sends jobs never pays for loading the worker.
+"""
+
+from importlib import import_module
+from typing import Any
+
+# Each name, and the module that defines it. `Inline` is what a `paceq.testing.inline()` block runs.
+FROM_WORKER = {
+    "run": "paceq_worker.runs.api",
+    "Worker": "paceq_worker.worker",
+    "Inline": "paceq_worker.inline",
+}
+
+
+def load(name: str) -> Any:
+    """Return one of the names in `FROM_WORKER`, importing its module if need be."""
+    return getattr(import_module(FROM_WORKER[name]), name)
