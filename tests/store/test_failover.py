@@ -100,11 +100,12 @@ def test_no_acknowledged_job_is_lost_in_a_failover_to_a_replica_that_is_behind(u
 @pytest.mark.parametrize("given", [False, True], ids=["url", "client"])
 def test_waiting_stops_while_a_replica_lags_and_resumes_when_it_has_caught_up(use, servers, short_lag, caplog, given):
     work = use(client=sentinel_client(servers)) if given else use(servers.url)
+    before = waits(servers.master)  # The fixture asks as often as it takes for the replica to start.
     servers.wire.hold()
     for item in range(20):
         last = work.send(item)
         time.sleep(0.02)
-    assert waits(servers.master) == 1 + 1  # The fixture's, and the one that ran out.
+    assert waits(servers.master) == before + 1  # Only the first send waited, and its time ran out.
     assert caplog.text.count("nothing waits for them") == 1
 
     servers.wire.resume()
