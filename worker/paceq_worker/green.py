@@ -17,6 +17,7 @@ from paceq.errors import InvalidInput
 
 
 def refuse_if_patched() -> None:
+    """Raise `InvalidInput` if either library has already patched this process."""
     if is_gevent_active():
         raise _refusal("gevent")
     if getattr(sys.modules.get("eventlet.patcher"), "already_patched", None):
@@ -26,7 +27,7 @@ def refuse_if_patched() -> None:
 def forbid_patching() -> None:
     """Make a patch raise before it harms the threads that are running, so that a traceback shows who asked."""
     sys.meta_path.insert(0, _EventletFinder())
-    if "gevent" not in sys.modules:  # Dramatiq has imported it, if it is installed
+    if "gevent" not in sys.modules:  # If gevent is installed, Dramatiq has imported it.
         return
     from gevent import events
 
@@ -38,7 +39,7 @@ def forbid_patching() -> None:
 
 
 class _EventletFinder:
-    """eventlet does not announce its patch, so its `monkey_patch` is replaced as the module that has it is imported."""
+    """Replaces eventlet's `monkey_patch` as it is imported, since eventlet does not announce a patch as gevent does."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == "eventlet.patcher" else None

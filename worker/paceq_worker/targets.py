@@ -1,4 +1,12 @@
-"""From `geo.py:lookup` or `app.jobs` to jobs, under the same names however a module is spelled."""
+"""Turns what a user names on the command line, such as `geo.py:lookup` or `app.jobs`, into jobs.
+
+A job's name includes its module's name, and a producer and a worker must agree on it. So a file is imported under the
+name that `import` would give it, however the user spelled it, and its folder is added to `sys.path`. Two cases need
+more:
+
+- If that name is taken, as for `queue.py`, the module is loaded under the prefix `ASIDE`, which job names leave out.
+- If a producer could know the module by another name, its jobs are also served under that one.
+"""
 
 import importlib
 import importlib.util
@@ -22,6 +30,7 @@ from paceq.errors import InvalidInput, StoreError
 from paceq.jobs import job
 from paceq.options.naming import ASIDE, job_name, module_name
 
+# Frames in these files are left out of an import's traceback.
 _OURS = (__file__, importlib.__file__, importlib.util.__file__)
 
 
@@ -35,7 +44,7 @@ def load_job(spec: str) -> Actor[Any, Any]:
 
 
 def load_job_with_files(spec: str) -> tuple[Actor[Any, Any], list[Path]]:
-    """`load_job`, with the file that the JOB names and, if that only imports the job, the file that defines it."""
+    """Return the job, the file that `spec` names and, if that only imports the job, the file that defines it."""
     source, name = _split(spec)
     if not name:
         raise InvalidInput(f"JOB {spec!r} names no function; write it like geo.py:lookup or app.geo:lookup")
@@ -51,7 +60,8 @@ def load_targets(specs: Sequence[str]) -> tuple[Broker, set[str]]:
     """Return the broker of these modules and JOBs, and the names of the jobs that a worker for them serves."""
     _set_up()
     targets = [_split(spec) for spec in specs]
-    # Whole modules first: they stand for all that is declared by then, which must not include a JOB's neighbours.
+    # Whole modules are loaded first. They serve every job that is declared by then, and that must not include the other
+    # jobs in the file of a single JOB.
     modules = {source: _load(source) for source, name in targets if not name}
     actors = [each for module in modules.values() for each in vars(module).values() if issubclass(type(each), Actor)]
     if modules:
@@ -77,19 +87,22 @@ def load_targets(specs: Sequence[str]) -> tuple[Broker, set[str]]:
 
 
 def _split(spec: str) -> tuple[str, str]:
+    """Return the module or file, and the function's name, which is empty for a whole module."""
     source, colon, name = spec.rpartition(":")
     return (source, name) if colon and not spec.endswith(".py") else (spec, "")
 
 
 def _set_up() -> None:
-    current_broker()  # or a plain actor would be declared on Dramatiq's default broker
-    _search(Path.cwd())
+    """Prepare this process to import the user's code."""
+    current_broker()  # This installs paceq's broker, or a plain actor would be declared on Dramatiq's default one.
+    _add_to_path(Path.cwd())
     if os.environ.get("DJANGO_SETTINGS_MODULE"):
         with _users_code():
             importlib.import_module("django").setup()
 
 
 def _job_in(module: ModuleType, source: str, name: str) -> Actor[Any, Any]:
+    """Return the module's actor of this name, making one if the name is a plain function's."""
     try:
         found: Any = reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -103,7 +116,7 @@ def _job_in(module: ModuleType, source: str, name: str) -> Actor[Any, Any]:
         return found
     if not callable(found):
         raise InvalidInput(f"{source}:{name} is not a function or an actor, but of type {type(found).__name__}")
-    # Lambdas, partials and closures share their own names with others.
+    # The own name of a lambda, partial or closure is not unique, so it is named after its variable.
     is_named = getattr(found, "__qualname__", None) == name
     return job(found, actor_name=job_name(found) if is_named else f"{_name_of(module)}.{name}")
 
@@ -121,6 +134,7 @@ def _broker_of(actor: Actor[Any, Any]) -> Broker:
 
 
 def _load(source: str) -> ModuleType:
+    """Import a module, given its path or its dotted name."""
     if source.endswith(".py") or os.sep in source:
         if not os.path.isfile(source):
             raise InvalidInput(f"there is no file {source}; the working directory is {Path.cwd()}")
@@ -137,15 +151,17 @@ def _load(source: str) -> ModuleType:
 
 
 def _load_file(path: Path, name: str) -> ModuleType:
+    """Import a file as the module `name`, or under `ASIDE` if `import name` would find something else."""
     is_importable = path.suffix == ".py" and "." not in path.stem
+    # `top` becomes the file or folder of the top-level module or package.
     top = path.parents[name.count(".") - (path.stem != "__init__")] if "." in name else path
     top = path.parent if top.stem == "__init__" else top
     if is_importable:
-        _search(top.parent)
-    _search(path.parent)
+        _add_to_path(top.parent)
+    _add_to_path(path.parent)
     _drop_stale_bytecode(path)
     with _users_code():
-        if is_importable and top.resolve() in _places(name.partition(".")[0]):
+        if is_importable and top.resolve() in _import_locations(name.partition(".")[0]):
             return importlib.import_module(name)
         # The name is taken, as for queue.py or email/send.py, or is none that `import` could find.
         loader = SourceFileLoader(ASIDE + name, str(path))
@@ -162,7 +178,10 @@ def _load_file(path: Path, name: str) -> ModuleType:
 
 
 def _drop_stale_bytecode(path: Path) -> None:
-    """Python compares whole seconds and sizes, so it can run the old code after a quick edit by a script."""
+    """Delete cached bytecode that is older than its source.
+
+    Python compares only whole seconds and sizes, so it could run the old code after a quick edit by a script.
+    """
     with suppress(OSError):
         cached = Path(importlib.util.cache_from_source(path))
         if cached.stat().st_mtime_ns < path.stat().st_mtime_ns:
@@ -170,22 +189,22 @@ def _drop_stale_bytecode(path: Path) -> None:
 
 
 def _dotted(path: Path) -> str | None:
-    """The name of a file as imported from the working directory."""
+    """Return a file's module name as imported from the working directory, or None if it has none."""
     with suppress(ValueError):
         parts = path.relative_to(Path.cwd()).with_suffix("").parts
         return None if any("." in part for part in parts) else ".".join(parts).removesuffix(".__init__")
     return None
 
 
-def _places(name: str) -> list[Path]:
-    """The file or folders that `import name` would use."""
-    with suppress(ValueError):  # __main__ may have no spec
+def _import_locations(name: str) -> list[Path]:
+    """Return the file or folders that `import name` would use."""
+    with suppress(ValueError):  # `__main__` may have no spec.
         if spec := importlib.util.find_spec(name):
-            return [Path(place).resolve() for place in spec.submodule_search_locations or [spec.origin or name]]
+            return [Path(each).resolve() for each in spec.submodule_search_locations or [spec.origin or name]]
     return []
 
 
-def _search(folder: Path) -> None:
+def _add_to_path(folder: Path) -> None:
     """Let imports find a folder's modules: before installed ones, but never in place of the standard library's."""
     if str(folder) not in sys.path:
         installed = (i for i, entry in enumerate(sys.path) if entry.endswith(("site-packages", "dist-packages")))
@@ -222,6 +241,10 @@ def _declare_aliases(broker: Broker, names: set[str], modules: set[ModuleType]) 
 
 @contextmanager
 def _users_code(module: str = "") -> Iterator[None]:
+    """Run the user's imports, and turn what they raise into `ImportFailed`, with only the user's own frames.
+
+    If `module` itself is what cannot be found, the error says just that.
+    """
     token = importing.set(True)
     try:
         yield

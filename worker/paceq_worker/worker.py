@@ -1,4 +1,9 @@
-"""`paceq.Worker`: a Dramatiq worker whose jobs run in paceq's slots."""
+"""`paceq.Worker`: a Dramatiq worker whose jobs run in paceq's slots.
+
+Every worker boots in the same way, whether it is this class or Dramatiq's own. It emits `worker_boot`, and paceq's
+broker answers by calling `Worker.equip`. That starts `Slots`, and puts it where Dramatiq keeps its threads, so that
+Dramatiq's `pause`, `resume`, `join` and `stop` act on it.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -13,19 +18,20 @@ from paceq import logs
 from paceq.broker import Broker, current_broker
 from paceq.units import parse_count
 from paceq_worker import green
+from paceq_worker.defaults import SHUTDOWN_TIMEOUT, SLOTS
 from paceq_worker.services.databases import look_after_django
 from paceq_worker.slots import Slots
-from paceq_worker.supervisor.channel import SHUTDOWN_TIMEOUT
 
 log = logging.getLogger("paceq.worker")
 
-_booted: WeakValueDictionary[int, dramatiq.Middleware] = WeakValueDictionary()  # by id, as they need not be hashable
+# The middleware that has been booted in this process. It is keyed by id, since middleware need not be hashable.
+_booted: WeakValueDictionary[int, dramatiq.Middleware] = WeakValueDictionary()
 
 
 def _boot_once(broker: dramatiq.Broker) -> None:
     """Call each middleware's `after_process_boot` once, however many workers and brokers share it."""
     for each in reversed(broker.middleware):
-        # `TimeLimit` would start a thread that never ends, and has nothing to do beside the watchdog.
+        # `TimeLimit` would start a thread that never ends, and the watchdog already does its work.
         if id(each) not in _booted and type(each) is not TimeLimit:
             _booted[id(each)] = each
             try:
@@ -35,7 +41,7 @@ def _boot_once(broker: dramatiq.Broker) -> None:
 
 
 class _Work(PriorityQueue[Any]):
-    """Stays empty, in place of the queue that `dramatiq.Worker.join` waits on."""
+    """An empty stand-in for the queue that `dramatiq.Worker.join` waits on. Joining it waits for the slots."""
 
     def __init__(self, slots: Slots) -> None:
         super().__init__()
@@ -60,7 +66,7 @@ class Worker(dramatiq.Worker):
         self,
         broker: Broker | None = None,
         *,
-        concurrency: int = 16,
+        concurrency: int = SLOTS,
         queues: Iterable[str] | None = None,
         actors: Iterable[str] | None = None,
         shutdown_timeout: float = SHUTDOWN_TIMEOUT,
@@ -90,7 +96,7 @@ class Worker(dramatiq.Worker):
         super().stop(int(self.shutdown_timeout * 1000) if timeout is None else timeout)
 
     def prepare_slots(self, slots: Slots) -> None:
-        """For a subclass to prepare the slots, before they claim anything."""
+        """Let a subclass set the slots up before they claim anything."""
 
     @staticmethod
     def equip(worker: dramatiq.Worker) -> None:
@@ -111,7 +117,8 @@ class Worker(dramatiq.Worker):
                 worker.worker_threads = 0
             slots.start()
         except BaseException:
-            broker.emit_after("worker_shutdown", worker)  # or the thread of `AsyncIO` would keep the process alive
+            # Without this, the thread of the `AsyncIO` middleware would keep the process alive.
+            broker.emit_after("worker_shutdown", worker)
             raise
         worker.work_queue = _Work(slots)
         worker.workers = [slots]  # type: ignore[list-item]

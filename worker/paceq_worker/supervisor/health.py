@@ -13,14 +13,17 @@ from paceq.errors import InvalidInput
 
 @contextmanager
 def serve_probes(address: str, probes: dict[str, Callable[[], bool]]) -> Iterator[int]:
-    """Answer each path with 200 or 503, on `HOST:PORT` or a loopback `PORT`. Gives the port."""
+    """Answer each path with 200 if its probe is true and 503 if not, until the block ends. Yields the port.
+
+    `address` is `HOST:PORT`, or just a port on loopback.
+    """
     found = re.fullmatch(r"(?:\[?([\w.:%-]+)\]?:)?(\d{1,5})", address, re.ASCII)
     if not found or int(found[2]) > 65535:
         raise InvalidInput(f"--health {address!r} is not an address; write it like 127.0.0.1:8080 or 0.0.0.0:8080")
     host = found[1] or "127.0.0.1"
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 5
+    class ProbeHandler(BaseHTTPRequestHandler):
+        timeout = 5  # Seconds that a client may take to send its request.
 
         def do_GET(self) -> None:
             probe = probes.get(self.path.partition("?")[0])
@@ -33,15 +36,15 @@ def serve_probes(address: str, probes: dict[str, Callable[[], bool]]) -> Iterato
         def log_message(self, *_: object) -> None:
             pass
 
-    class Server(ThreadingTCPServer):  # HTTPServer would wait for DNS to tell it its own name
+    class ProbeServer(ThreadingTCPServer):  # This is no HTTPServer, which would wait for DNS to tell it its own name.
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         allow_reuse_address = daemon_threads = True
 
         def handle_error(self, *_: object) -> None:
-            """A prober that hangs up is no news."""
+            """Log nothing, since probing clients often hang up early."""
 
     try:
-        server = Server((host, int(found[2])), Handler)
+        server = ProbeServer((host, int(found[2])), ProbeHandler)
     except OSError as error:
         raise InvalidInput(f"--health cannot listen on {address}: {error.strerror}; choose another address") from None
     with server:

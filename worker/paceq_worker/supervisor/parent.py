@@ -1,6 +1,15 @@
-"""Keeps worker processes running: starts, replaces, reloads and stops them. It imports no code of the user's."""
+"""Starts, replaces, reloads and stops worker processes. It imports none of the user's code.
 
-from __future__ import annotations
+One thread owns all the state. Other threads and signal handlers only put tasks on its queue, and each message from a
+child arrives as such a task. The thread repeats three steps until every child has gone:
+
+1. `_replenish` starts children until enough are neither leaving nor outdated.
+2. It runs one task.
+3. `_check`, once per tick, kills children that are overdue, and begins a reload that is due.
+
+A reload marks the children as outdated. They serve until all the new ones are ready, and are then retired. If a new one
+cannot boot, the old ones are kept.
+"""
 
 import logging
 import threading
@@ -9,41 +18,59 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
 
+from paceq import errors
+from paceq.errors import InvalidInput, PaceqError, StoreError, StoreUnavailable
 from paceq_worker.supervisor.channel import Settings
+from paceq_worker.supervisor.lease_renewer import LeaseRenewer
+from paceq_worker.supervisor.messages import (
+    Closing,
+    Failed,
+    Gone,
+    JobsSent,
+    LeaseClosed,
+    LeaseOpened,
+    Leaving,
+    Message,
+    Ready,
+)
 from paceq_worker.supervisor.process import Address, Process
-
-if TYPE_CHECKING:
-    from paceq_worker.supervisor.lease_renewer import LeaseRenewer
+from paceq_worker.targets import ImportFailed
 
 __all__ = ["Settings", "Supervisor"]
 
 log = logging.getLogger("paceq.worker")
 
-_TICK = 0.25
-_SETTLE = 0.2  # saving a file, or checking out a branch, asks for many reloads
-_TRIES = 3  # failed starts in a row, after which only a daemon goes on
+_TICK = 0.25  # Seconds between checks of the children.
+_RELOAD_DELAY = 0.2  # Seconds to wait for more requests, since saving a file or switching branches makes many.
+_TRIES = 3  # After this many failed starts in a row, only a daemon goes on trying.
 
 
 class Supervisor:
-    """Its methods may be called from any thread, and `reload` and `request_stop` from a signal handler too."""
+    """Keeps `settings.processes` worker processes running.
+
+    Its methods may be called from any thread, and `reload` and `request_stop` from a signal handler too.
+    """
 
     def __init__(self, settings: Settings, on_sent: Callable[..., None] = lambda **_: None) -> None:
         self.settings = settings
-        self._on_sent = on_sent  # It hears of the jobs that a run's processes queue.
-        self.error: Exception | None = None  # why it stopped by itself
-        self._children: list[Process] = []  # replaced, never changed, as other threads read it
+        self._on_sent = on_sent  # It is told of the single jobs that a run's jobs queue.
+        self.error: Exception | None = None  # Why it stopped by itself, or None if it did not.
+        self._children: list[Process] = []  # Other threads read the list, so it is replaced and never changed.
         self._renewers: dict[Address, LeaseRenewer] = {}
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="paceq-supervisor", daemon=True)
         self._spawned, self._finished = threading.Event(), threading.Event()
-        self._has_served = self._stopping = False
-        self._reloads = 0
-        self._forks: list[str] = []  # to start once this generation of processes is ready
-        self._forked = False
-        self._failures, self._last_failure = 0, ""
-        self._spawn_at, self._reload_at, self._looked = 0.0, inf, time.monotonic()
+        self._has_served = False  # Some child has been ready.
+        self._stopping = False
+        self._reloads = 0  # How many reloads have begun.
+        self._forks: list[str] = []  # The middleware's functions that each need a process.
+        self._forked = False  # Whether those have been started since the last reload.
+        self._failures = 0  # How many children in a row have failed to boot, or died before their first job.
+        self._last_failure = ""  # The last error that was logged, so that it is not repeated.
+        self._spawn_at = 0.0  # The monotonic time before which no child is started.
+        self._reload_at = inf  # The monotonic time at which to begin a reload.
+        self._checked_at = time.monotonic()
 
     def start(self) -> None:
         """Start the processes, and return without waiting for them to boot."""
@@ -52,7 +79,7 @@ class Supervisor:
 
     def reload(self) -> None:
         """Start processes with the code as it is now. The old ones serve until those have booted."""
-        self._tasks.put(lambda: setattr(self, "_reload_at", time.monotonic() + _SETTLE))
+        self._tasks.put(lambda: setattr(self, "_reload_at", time.monotonic() + _RELOAD_DELAY))
 
     def request_stop(self, timeout: float | None = None, *, kill: bool = False) -> None:
         self._tasks.put(partial(self._stop, self.settings.shutdown_timeout if timeout is None else timeout, kill))
@@ -77,7 +104,8 @@ class Supervisor:
 
     @property
     def is_live(self) -> bool:
-        return time.monotonic() - self._looked < 30
+        """Whether the supervisor's thread is still going round."""
+        return time.monotonic() - self._checked_at < 30
 
     @property
     def is_ready(self) -> bool:
@@ -100,8 +128,8 @@ class Supervisor:
                     pass
                 else:
                     task()
-                if time.monotonic() >= self._looked + _TICK:
-                    self._look()
+                if time.monotonic() >= self._checked_at + _TICK:
+                    self._check()
         except Exception as error:
             self.error = error
             self._stop(0, kill=True)
@@ -121,8 +149,8 @@ class Supervisor:
             else:
                 child.stop(timeout)
 
-    def _look(self) -> None:
-        self._looked = now = time.monotonic()
+    def _check(self) -> None:
+        self._checked_at = now = time.monotonic()
         for child in self._children:
             if child.is_overdue():
                 log.warning("Killing process %d: a job holds the GIL past its timeout", child.pid)
@@ -139,6 +167,7 @@ class Supervisor:
                     child.retire()
 
     def _workers(self, outdated: bool = False) -> list[Process]:
+        """Return the children that run jobs and are not leaving: the current ones, or the outdated ones."""
         return [each for each in self._children if not (each.fork or each.leaving) and each.outdated == outdated]
 
     def _replenish(self) -> None:
@@ -147,14 +176,14 @@ class Supervisor:
             self._spawn()
         if sum(child.serving for child in self._workers()) < wanted:
             return
-        # Two reloads in a row, of which the second failed, leave too many.
+        # There are too many current children after two reloads in a row, of which the second failed.
         for child in self._workers(outdated=True) + self._workers()[wanted:]:
             child.retire()
         if self.settings.daemon and not self._forked and not self._stopping:
             self._replace_forks()
 
     def _replace_forks(self) -> None:
-        """One may listen on a port, so the old ones go before the new ones start."""
+        """Stop the old forks, or start new ones once those have gone. A fork may listen on a port."""
         if old := [child for child in self._children if child.fork]:
             for child in old:
                 if not child.leaving:
@@ -166,34 +195,34 @@ class Supervisor:
 
     def _spawn(self, fork: str | None = None) -> None:
         try:
-            child = Process(self.settings, lambda *message: self._tasks.put(partial(self._hear, *message)), fork)
+            child = Process(self.settings, lambda *args: self._tasks.put(partial(self._handle, *args)), fork)
         except OSError as error:
-            self._fail(_error("PaceqError", f"cannot start a worker process: {error}"))
+            self._boot_failed(PaceqError(f"cannot start a worker process: {error}"))
         else:
             self._children = [*self._children, child]
 
-    def _hear(self, child: Process, word: str, details: dict[str, Any]) -> None:
-        match word:
-            case "lease":
-                self._vouch(child, details["id"], tuple(details["store"] or ()) or self._reloads)
-            case "lease ended":
-                child.leases = {lease: store for lease, store in child.leases.items() if lease != details["id"]}
-            case "ready":
-                child.ready_at, self._has_served, self._forks = time.monotonic(), True, details["forks"]
-            case "failed":
-                child.failure = _error(**details)
-            case "sent":
-                self._on_sent(**details)
-            case "leaving":
+    def _handle(self, child: Process, message: Message) -> None:
+        match message:
+            case LeaseOpened(lease, store):
+                self._track_lease(child, lease, (store[0], store[1]) if store else self._reloads)
+            case LeaseClosed(lease):
+                child.leases = {held: address for held, address in child.leases.items() if held != lease}
+            case Ready(forks):
+                child.ready_at, self._has_served, self._forks = time.monotonic(), True, forks
+            case Failed(kind, text):
+                child.failure = getattr(errors, kind, ImportFailed)(text)
+            case JobsSent(name, file, number):
+                self._on_sent(name=name, file=file, count=number)
+            case Leaving():
                 child.leaving = True
-            case "closing":
+            case Closing():
                 child.leaving, child.cause = True, "stopped" if child.cause == "died" else child.cause
                 child.kill_at = min(child.kill_at, time.monotonic() + self.settings.shutdown_timeout + 10)
-            case "gone":
-                self._bury(child)
+            case Gone():
+                self._reap(child)
 
-    def _vouch(self, child: Process, lease: str, address: Address) -> None:
-        from paceq_worker.supervisor.lease_renewer import LeaseRenewer
+    def _track_lease(self, child: Process, lease: str, address: Address) -> None:
+        """Renew this lease for as long as the child lives and is not frozen."""
 
         def alive() -> list[str]:
             awake = [each for each in self._children if not each.frozen]
@@ -204,31 +233,32 @@ class Supervisor:
             self._renewers[address] = LeaseRenewer(address, self.settings, alive)
             self._renewers[address].start()
 
-    def _bury(self, child: Process) -> None:
+    def _reap(self, child: Process) -> None:
+        """Forget a child that has exited, release its leases, and report the exit if it was unexpected."""
         self._children = [each for each in self._children if each is not child]
-        for lease, address in reversed(child.leases.items()):  # its jobs last, as they may need what the others hold
+        # The lease on its jobs goes last, since those jobs may need the slots that its other leases hold.
+        for lease, address in reversed(child.leases.items()):
             self._renewers[address].release(lease, child.cause if lease == child.lease else "stopped")
         in_use = {self._reloads, *(address for each in self._children for address in each.leases.values())}
         for address in self._renewers.keys() - in_use:
-            if isinstance(address, int) and not self._stopping:  # a deputy with the code from before a reload
+            # This renewer's relay has the code from before a reload, and no child needs it any more.
+            if isinstance(address, int) and not self._stopping:
                 self._renewers.pop(address).close(0)
         if child.has_worked or (child.ready_at and time.monotonic() > child.ready_at + 5):
             self._failures, self._last_failure, self._spawn_at = 0, "", 0
         if child.leaving and (child.cause != "died" or not child.ready_at):
             return
         if child.fork:
-            log.warning("The middleware's process %s %s", child.fork, child.failure or child.ending)
+            log.warning("The middleware's process %s %s", child.fork, child.failure or child.how_it_ended)
         elif not child.ready_at:
-            self._fail(child.failure or _error("InvalidInput", f"a worker process {child.ending} as it started"))
+            self._boot_failed(child.failure or InvalidInput(f"a worker process {child.how_it_ended} as it started"))
         else:
-            log.warning("Worker process %d %s; its jobs go back to the queue", child.pid, child.ending)
+            log.warning("Worker process %d %s; its jobs go back to the queue", child.pid, child.how_it_ended)
             if not child.has_worked:
                 self._back_off(30)
 
-    def _fail(self, error: Exception) -> None:
-        """A process could not boot."""
-        from paceq.errors import StoreError, StoreUnavailable
-
+    def _boot_failed(self, error: Exception) -> None:
+        """Deal with a child that could not boot: undo the reload, try again later, or give up."""
         is_outage = isinstance(error, StoreError)
         # A reload waits for a store that is away, which is no fault of the new code.
         if (old := self._workers(outdated=True)) and not isinstance(error, StoreUnavailable):
@@ -248,13 +278,6 @@ class Supervisor:
             self._stop(self.settings.shutdown_timeout)
 
     def _back_off(self, longest: float) -> None:
+        """Delay the next start by 0, 1, 3, 7... seconds, up to `longest`."""
         self._spawn_at = time.monotonic() + min(2 ** min(self._failures, 10) - 1, longest)
         self._failures += 1
-
-
-def _error(kind: str, message: str) -> Exception:
-    from paceq import errors
-    from paceq_worker.targets import ImportFailed
-
-    error: Exception = getattr(errors, kind, ImportFailed)(message)
-    return error

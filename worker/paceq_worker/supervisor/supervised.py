@@ -1,4 +1,12 @@
-"""The worker in a supervised process: it shows that it is alive, and leaves when only that will stop a job."""
+"""The worker inside a supervised child.
+
+While the slots run jobs, the main thread counts beats in shared memory and waits for a reason to leave. That is an
+order from the supervisor, `--max-jobs`, `--max-memory`, or a job that will not stop, which only the end of the process
+can end. It then stops claiming, tells the supervisor so that a replacement starts, and waits for the other jobs.
+
+The worker also shares the latest deadline of its running jobs. If the beats stop and that time passes, the supervisor
+knows that a kill takes no job's rightful time.
+"""
 
 import asyncio
 import logging
@@ -13,12 +21,13 @@ from paceq_worker.execution.attempt import Attempt
 from paceq_worker.services.measures import resident_memory
 from paceq_worker.slots import Slots
 from paceq_worker.supervisor.channel import BEATS, DEADLINE, Channel, Settings
+from paceq_worker.supervisor.messages import Closing, Leaving, Ready
 from paceq_worker.worker import Worker
 
 log = logging.getLogger("paceq.worker")
 
-_BEAT = 0.5
-_STRANDED = 3.0  # how long a leaving process waits for jobs that do not run, before it hands them back
+_BEAT = 0.5  # Seconds between beats.
+_STRANDED = 3.0  # Seconds that a leaving process waits for jobs that cannot make progress, before it hands them back.
 
 
 class SupervisedWorker(Worker):
@@ -34,10 +43,12 @@ class SupervisedWorker(Worker):
         size = min(settings.concurrency, settings.max_jobs or settings.concurrency)
         super().__init__(broker, concurrency=size, queues=settings.queues, actors=actors, lease_id=lease)
         self._settings, self._channel, self._shared = settings, channel, shared
-        self._leave: SimpleQueue[str | None] = SimpleQueue()  # unlike an Event, safe in a signal handler
-        self._stop_at = inf
-        self._latest = 0.0
-        self._stuck: list[Attempt] = []
+        # Reasons to leave, with None for one that is not worth logging. A queue, unlike an Event, is safe in a signal
+        # handler.
+        self._leave: SimpleQueue[str | None] = SimpleQueue()
+        self._stop_at = inf  # The monotonic time at which to hand back running jobs. It is infinite until a stop.
+        self._latest = 0.0  # The latest deadline of a running job, or 0 if none runs.
+        self._stuck: list[Attempt] = []  # Attempts that were reported as ended, but may still be running.
         self._publishing = threading.Lock()
 
     def retire(self, reason: str | None = None) -> None:
@@ -52,13 +63,15 @@ class SupervisedWorker(Worker):
         slots.runner.on_started = self._note_start
         slots.on_ended.append(self._note_ends)
         slots.watchdog.on_stuck = self._note_stuck
-        slots.claiming = False  # until it has said that it is ready, or a job's crash would pass for a failed boot
+        # Nothing is claimed before `Ready` is sent, or a job's crash would look like a failed boot.
+        slots.claiming = False
 
     def serve(self) -> None:
+        """Run jobs until there is a reason to leave, and then shut down."""
         self.start()
         slots = self.slots
         forks = [f"{fork.__module__}:{fork.__name__}" for each in self.broker.middleware for fork in each.forks]
-        self._channel.send("ready", forks=list(dict.fromkeys(forks)))
+        self._channel.send(Ready(list(dict.fromkeys(forks))))
         names = ", ".join(sorted({policy.actor.actor_name for policy in slots.policies.values()}))
         log.info("Ready, with %d slots on %s, for %s", slots.size, slots.broker.store.location, names)
         if self._leave.empty():
@@ -66,7 +79,7 @@ class SupervisedWorker(Worker):
 
         reason = self._await_reason()
         slots.pause()
-        self._channel.send("leaving")
+        self._channel.send(Leaving())
         if reason:
             log.info("Making way for a new process: %s", reason)
         self._drain(lambda: self._stop_at < inf)
@@ -75,7 +88,7 @@ class SupervisedWorker(Worker):
             slots.stop()
             # With the store away, an idle process would wait in vain to hear that it is paused.
             self._drain(lambda: self._stop_at == inf or time.monotonic() > self._stop_at or slots.is_idle)
-        self._channel.send("closing")
+        self._channel.send(Closing())
         slots.finish(0)
         self.broker.emit_after("worker_shutdown", self)
 
@@ -86,11 +99,12 @@ class SupervisedWorker(Worker):
             try:
                 return self._leave.get(timeout=_BEAT)
             except Empty:
-                # Not before a job has ended, or too low a limit would have processes do nothing but start.
+                # Memory counts only once a job has ended, or too low a limit would restart processes for ever.
                 if limit and self.slots.ended and (used := resident_memory()) > limit:
                     return f"this one uses {used >> 20} MB, which is over --max-memory"
 
     def _drain(self, is_over: Callable[[], bool]) -> None:
+        """Wait until no job runs, `is_over` is true, or the jobs that are left cannot make progress."""
         active, last_seen = self.slots.runner.active, time.monotonic()
         while not is_over() and not self.slots.paused_event.wait(0.1):
             self._shared[BEATS] += 1
@@ -105,13 +119,14 @@ class SupervisedWorker(Worker):
         self.retire("a job that was told to stop goes on running")
 
     def _note_start(self, attempt: Attempt) -> None:
-        """Only now is the job's own time limit known, and a moment later it may hold the GIL."""
+        """Share a job's deadline now, because its own time limit has just become known and it may soon hold the GIL."""
         with self._publishing:
             deadline = attempt.started + attempt.plan.timeout
             if deadline > self._latest:
                 self._shared[DEADLINE] = self._latest = deadline
 
     def _note_ends(self, ended: list[Attempt]) -> None:
+        """Update the shared deadline, and retire once `--max-jobs` is reached."""
         slots = self.slots
         self._stuck += [attempt for attempt in ended if attempt.abandoned]
         if max([attempt.started + attempt.plan.timeout for attempt in ended]) >= self._latest:
@@ -126,5 +141,6 @@ class SupervisedWorker(Worker):
 
 
 def _holds_loop(attempt: Attempt) -> bool:
+    """Whether this is an async job that blocks the event loop, so that no other async job can run."""
     task = attempt.inside
     return isinstance(task, asyncio.Task) and asyncio.current_task(task.get_loop()) is task
