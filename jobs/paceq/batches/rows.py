@@ -1,0 +1,48 @@
+"""An item's outcome between the store and the caller.
+
+An outcome has three forms, and changes in one direction. The store gives a `Finished`, which is laid out for Lua.
+`rows_of` makes that a `Row`, which windows, journals and output files work with. `Row.decode` makes the `Outcome`
+that Python callers see. A row keeps its JSON as it was stored, so that `paceq run` can write it without parsing it.
+"""
+
+from typing import Any
+
+import msgspec
+
+from paceq import values
+from paceq.outcome import Error, Outcome
+from paceq.result_backend import value_of
+from paceq.store.records import Finished
+from paceq.values.signature import Signature
+
+
+class Row(msgspec.Struct, gc=False):
+    """One item's outcome, not yet decoded."""
+
+    index: int  # The item's position in the input, from 0.
+    item: bytes  # The item, as JSON on one line.
+    value: bytes | None  # The value, as JSON on one line. It is None if the job left none.
+    error: Error | None  # None if the item succeeded.
+    attempts: int  # How many times the job was started.
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the row takes in memory."""
+        return 200 + len(self.item) + len(self.value or b"") + (len(self.error.traceback) if self.error else 0)
+
+    def is_for(self, item: Any) -> bool:
+        """Whether this is the outcome of an item with the same JSON. Raises `EncodeError` if `item` has none."""
+        data = values.encode(item)
+        return data == self.item or values.canonical(data) == values.canonical(self.item)
+
+    def decode(self, signature: Signature | None) -> Outcome:
+        value = value_of(self.value, self.error, signature)
+        return Outcome(self.index, values.decode(self.item), self.error is None, value, self.error, self.attempts)
+
+
+def rows_of(page: list[Finished]) -> list[Row]:
+    """Convert a page of stored outcomes. The white space after an item's JSON holds notes for its worker, and goes."""
+    return [
+        Row(int(each.entry.id), each.entry.payload.rstrip(), each.result.value, each.result.error, each.result.attempts)
+        for each in page
+    ]

@@ -1,0 +1,158 @@
+"""Storing a batch's items, in chunks.
+
+`add` encodes an item into a buffer, and `flush` stores the buffer. The writer has no thread: its driver decides when
+to flush, and may call `add` on one thread while it calls `flush` on another.
+
+Each chunk bears the number of items before it, and the store ignores a chunk that it has. So a `flush` that raised,
+because the store was away or full, can simply be called again. The writer keeps the chunk that it was sending, since
+the store may have taken it, and it must be sent again with just the same items.
+
+A named batch may exist already, from a submit that was cut short. Then the writer skips as many items as the store
+has, and checks by a running digest that they are the same ones.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from paceq import values
+from paceq.batches.definition import BatchDefinition, EncodedItem
+from paceq.errors import EncodeError, InvalidInput
+from paceq.store import PAGE
+from paceq.store.connection.patience import BRIEF, Patience
+from paceq.store.records import ChunkPart
+
+# What a writer tells the store: more items may come, every item is stored, or the rest will never come.
+News = Literal["alive", "sealed", "abandoned"]
+
+CHUNK_BYTES = 1 << 20
+HEARTBEAT = 3  # The most seconds between two flushes. Collectors give a silent writer up after 15 s.
+_ITEM_OVERHEAD = 300  # About how many bytes Python spends on an item, beside its entry.
+
+
+class BatchWriter:
+    """Fills one batch: `open`, then `add` and `flush`, and at last `flush("sealed")` or `flush("abandoned")`."""
+
+    def __init__(self, definition: BatchDefinition) -> None:
+        self.definition, self.name, self.store = definition, definition.name, definition.broker.store
+        self.stored = 0  # How many of the items are in the store.
+        self.closed = False  # Set by the driver, to end a flush that is under way and make later ones do nothing.
+        self.error: BaseException | None = None  # Set by the driver when it gives up, for the collector to raise.
+        self._buffer: deque[EncodedItem] = deque()
+        self._chunks: deque[list[EncodedItem]] = deque()  # Cut from the buffer, and not yet known to be stored.
+        # The backlog is the difference of two counts, so that each is changed by only one thread.
+        self._added_bytes = self._stored_bytes = 0
+        self._digest = hashlib.sha256()  # Of the stored items, if the batch is resumable.
+
+    def open(self) -> None:
+        """Create the batch in the store, or take over the unfinished one of this name."""
+        self._opened = self.store.open_batch(self.definition.record, self.definition.blobs)
+
+    def add(self, index: int, item: Any) -> int:
+        """Encode an item for the next flush. Returns the backlog."""
+        encoded = self.definition.encode(index, item)
+        self._added_bytes += len(encoded.entry) + _ITEM_OVERHEAD
+        self._buffer.append(encoded)
+        return self._added_bytes - self._stored_bytes
+
+    @property
+    def backlog(self) -> int:
+        """About how many bytes of memory the items take that were added and are not yet stored."""
+        return self._added_bytes - self._stored_bytes
+
+    @property
+    def has_full_chunk(self) -> bool:
+        return len(self._buffer) >= PAGE or self.backlog > CHUNK_BYTES
+
+    def flush(self, news: News = "alive", patience: Patience = BRIEF) -> None:
+        """Store every item that was added, and then the news."""
+        for _ in self.flush_in_steps(news, patience):
+            pass
+
+    def flush_in_steps(self, news: News, patience: Patience) -> Iterator[None]:
+        """`flush`, with a yield after each chunk, when the backlog has shrunk."""
+        is_idle = not (self._chunks or self._buffer)
+        while (self._chunks or self._buffer) and not self.closed:
+            if not self._chunks:
+                self._chunks.append(self._cut_chunk())
+            self._write_first_chunk(patience)
+            yield
+        if self.closed:
+            return
+        if news == "sealed" and self.stored < self._opened.total:
+            raise self._differs()
+        if is_idle or news != "alive":  # A chunk shows by itself that the writer is alive.
+            self.report(news, patience)
+
+    def report(self, news: News, patience: Patience) -> None:
+        """Tell the store the news, and store no item."""
+        # `submit` returns after this call, and so it is the one that promises that the batch will run.
+        accepts = self.name if news == "sealed" and not self.definition.record.streamed else None
+        self.store.report_batch(self._position(), news, patience, accepts)
+
+    def _cut_chunk(self) -> list[EncodedItem]:
+        """Take a chunk from the buffer. It ends where an earlier submit ended, so that the digests can be compared."""
+        known = self._opened.total - self.stored
+        chunk, size = [], 0
+        for _ in range(min(len(self._buffer), PAGE, known if known > 0 else PAGE)):
+            chunk.append(item := self._buffer.popleft())
+            size += len(item.entry) + _ITEM_OVERHEAD
+            if size > CHUNK_BYTES:
+                break
+        return chunk
+
+    def _write_first_chunk(self, patience: Patience) -> None:
+        chunk, digest = self._chunks[0], self._digest.copy()
+        if self.definition.is_resumable:
+            digest.update(b"".join(values.canonical(item.payload) + b"\n" for item in chunk))
+        short_digest = digest.hexdigest()[:32]
+        if (known := self._opened.total - self.stored) > 0:
+            if known == len(chunk) and short_digest != self._opened.digest:
+                raise self._differs()
+        elif self._opened.sealed:
+            raise self._differs()
+        else:
+            try:
+                self._append(chunk, short_digest, patience)
+            except EncodeError as error:
+                # The chunk is past the server's cap on a request. It goes in halves, down to the item that fails alone.
+                if half := len(chunk) // 2:
+                    self._chunks[0] = chunk[half:]
+                    self._chunks.appendleft(chunk[:half])
+                    return
+                self._append([chunk[0].rejected(error)], short_digest, patience)
+        self._chunks.popleft()
+        self._digest = digest
+        self.stored += len(chunk)
+        self._stored_bytes += sum([len(item.entry) for item in chunk]) + _ITEM_OVERHEAD * len(chunk)
+
+    def _append(self, chunk: list[EncodedItem], digest: str, patience: Patience) -> None:
+        """Send a chunk, with its entries grouped by their limit keys, since each such group joins one lane."""
+        lanes: dict[tuple[str, ...] | None, list[bytes]] = {}
+        rejected = []
+        for item in chunk:
+            if item.rejection:
+                rejected += [item.entry, item.rejection]
+            else:
+                lanes.setdefault(item.keys, []).append(item.entry)
+        parts = [ChunkPart(len(entries), list(keys) if keys else None) for keys, entries in lanes.items()]
+        blobs = [entry for entries in lanes.values() for entry in entries] + rejected
+        self.store.append(self._position(), self.definition.route, parts, len(rejected) // 2, digest, blobs, patience)
+
+    def _position(self) -> dict[str, Any]:
+        return {"id": self._opened.id, "writer": self.definition.record.id, "offset": self.stored}
+
+    def _differs(self) -> InvalidInput:
+        return InvalidInput(f"batch {self.name!r} exists with other items; choose another name, or delete it first")
+
+
+def pauses_while_full() -> Iterator[float]:
+    """Yield the seconds to wait before each new offer of a chunk that a full store refused.
+
+    Only a streamed batch waits, since its collector makes room. Nothing makes room for a submit, which fails.
+    """
+    pause = 0.02
+    while True:
+        yield pause
+        pause = min(2 * pause, 0.5)
