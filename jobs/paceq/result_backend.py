@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import dramatiq
-from dramatiq import Message, Middleware, results
+from dramatiq import Middleware, results
 from dramatiq.results.backend import DEFAULT_TIMEOUT
 
 from paceq import values
@@ -134,7 +134,7 @@ class ResultBackend(results.ResultBackend):
         except NotFound:
             finished = None
 
-        result = finished and finished.result
+        result = finished.result if finished else None
         if result and result.error:
             raise results.ResultFailure(f"actor raised {result.error}", result.error.type, result.error.message)
         if result is None or result.value is None:  # An actor that keeps no result finishes with no value.
@@ -147,7 +147,8 @@ def _other_backend(broker: ResultSource) -> results.ResultBackend | None:
     """Return the backend in which the application keeps its plain actors' results, if that is not paceq's."""
     for middleware in broker.middleware:
         if isinstance(middleware, results.Results) and not isinstance(middleware.backend, ResultBackend):
-            return middleware.backend
+            backend: results.ResultBackend = middleware.backend
+            return backend
     return None
 
 

@@ -109,7 +109,7 @@ class Window:
     def next_rows(self) -> list[Row]:
         """Return the outcomes whose turn has come, which may be none."""
         read, in_line, received, index = self.read, self._in_line, self._received, self.next_index
-        rows, reused, room = [], 0, _EARLIER_BYTES
+        rows, reused, room = list[Row](), 0, _EARLIER_BYTES
         if not self._ordered:
             rows += received.values()
             received.clear()
