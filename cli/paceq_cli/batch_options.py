@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from paceq import values
-from paceq.batches.feed import BatchOptions
+from paceq.batches.definition import BatchOptions
 from paceq.errors import InvalidInput
 from paceq.options.declared_limit import check_name, parse_numbers
 from paceq.units import parse_count, parse_duration

@@ -33,7 +33,8 @@ from paceq.jobs import Job, job
 from paceq.limits.limit import Limit
 from paceq.options.middleware import RateLimit
 from paceq.outcome import Error, Outcome
-from paceq.results import ResultBackend, result
+from paceq.result_backend import ResultBackend
+from paceq.results import result
 
 if TYPE_CHECKING:
     from paceq import testing

@@ -1,14 +1,15 @@
-"""paceq from asyncio. Calls go to the one sync store on a few threads; waiting takes neither thread nor connection."""
+"""paceq from asyncio.
 
-from __future__ import annotations
+There is no second, async store. Each call goes to the one sync store on a small pool of threads. A task that waits
+holds neither a thread nor a connection: the store's inbox wakes it, and it then makes one more short call.
+"""
 
 import asyncio
 import contextvars
 import math
-import queue
-import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -21,95 +22,42 @@ from paceq.errors import StoreUnavailable
 from paceq.forks import per_process
 from paceq.inspection.model import JobStatus
 from paceq.inspection.single import status
-from paceq.results import Awaited
+from paceq.results import begin_wait, end_wait
 from paceq.store import Store
-from paceq.store.connection.patience import FOREVER, ONCE, Patience
+from paceq.store.connection.patience import ONCE, Patience
 from paceq.store.inbox import SLOW_LOOK
 from paceq.store.waits import Wait
 
 T = TypeVar("T")
 
-THREADS = 8
+THREADS = 8  # The most calls to the store that a process's tasks make at once.
+_RETRY_PAUSE = 0.5  # Seconds between tries while the store is away.
 
-_outages: WeakKeyDictionary[Store, tuple[float, str]] = WeakKeyDictionary()  # when each was last found away, and why
+_pool = per_process(lambda: ThreadPoolExecutor(THREADS, "paceq-aio"))
+# For each store, the monotonic time at which a call last found it away, and that call's message.
+_outages: WeakKeyDictionary[Store, tuple[float, str]] = WeakKeyDictionary()
+# The lines in which sends wait for room in a backlog. See `send`.
 _lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
-class _Pool:
-    """The threads that make a process's calls to the store."""
-
-    def __init__(self) -> None:
-        self.calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        self.threads: list[threading.Thread] = []
-
-    def hire(self) -> None:
-        while len(self.threads) < THREADS:
-            self.threads.append(thread := threading.Thread(target=self._serve, name="paceq-aio", daemon=True))
-            thread.start()
-
-    def _serve(self) -> None:
-        while threading.current_thread() in self.threads:
-            self.calls.get().run()
-
-
-_pool = per_process(_Pool)
-
-
-class _Call:
-    """A function that uses `store`, and the `future` of its result. Make it on the loop; `start` it from anywhere.
-
-    An executor would do, but its second future and its locks cost as much as the call to the store.
-    """
-
-    def __init__(self, store: Store, function: Callable[..., Any], *args: Any) -> None:
-        self._store, self._function, self._args = store, function, args
-        self._context = contextvars.copy_context()
-        self.future = asyncio.get_running_loop().create_future()
-        self._pool = _pool()
-        self._pool.hire()
-
-    def start(self) -> None:
-        self._queued = time.monotonic()
-        self._pool.calls.put(self)
-
-    def run(self) -> None:
-        value = error = None
-        outage = _outages.get(self._store)
-        if outage and outage[0] > self._queued:
-            # Or each of a thousand callers would spend seconds, in turn, to learn the same thing.
-            error = StoreUnavailable(outage[1])
-        elif not self.future.cancelled():
-            try:
-                value = self._context.run(self._function, *self._args)
-            except BaseException as raised:
-                error = raised  # type: ignore[assignment]
-                if isinstance(error, StoreUnavailable):
-                    _outages[self._store] = time.monotonic(), str(error)
-        with suppress(RuntimeError):  # the loop was closed with the caller still waiting
-            self.future.get_loop().call_soon_threadsafe(self._settle, value, error)
-
-    def _settle(self, value: Any, error: BaseException | None) -> None:
-        if self.future.cancelled():
-            return
-        if error is None:
-            self.future.set_result(value)
-        else:  # a future refuses to carry StopIteration
-            self.future.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
-
-
-def step_aside() -> None:
-    """For a call that is about to wait long: another thread serves the rest, and this one ends with the call."""
-    with suppress(ValueError):  # it has already
-        _pool().threads.remove(threading.current_thread())
-        _pool().hire()
-
-
 async def call(store: Store, function: Callable[..., T], *args: Any) -> T:
-    """Run a function that uses `store`, off the loop."""
-    work = _Call(store, function, *args)
-    work.start()
-    value: T = await work.future
-    return value
+    """Run a function that uses `store` on the pool, with the caller's context variables."""
+    queued, context = time.monotonic(), contextvars.copy_context()
+
+    def run() -> T:
+        # If the store was found away while this call was queued, it fails too. Otherwise each of a thousand callers
+        # would spend seconds, in turn, to learn the same thing.
+        if (outage := _outages.get(store)) and outage[0] > queued:
+            raise StoreUnavailable(outage[1])
+        try:
+            return context.run(function, *args)
+        except StoreUnavailable as error:
+            _outages[store] = time.monotonic(), str(error)
+            raise
+        except StopIteration as error:  # A future refuses to carry this one, and its caller would wait for ever.
+            raise RuntimeError(repr(error)) from error
+
+    return await asyncio.get_running_loop().run_in_executor(_pool(), run)
 
 
 async def keep_trying(attempt: Callable[[], Awaitable[T]], patience: Patience) -> T:
@@ -121,49 +69,42 @@ async def keep_trying(attempt: Callable[[], Awaitable[T]], patience: Patience) -
         except StoreUnavailable:
             if not patience.lasts(time.monotonic() - began):
                 raise
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(_RETRY_PAUSE)
 
 
 async def wait(
     store: Store, topic: str, look: Callable[[str], T | None], timeout: float | None, patience: Patience = ONCE
 ) -> T | None:
-    """As `Inbox.wait`. After the first look, it waits for a store that is away for as long as `patience` lasts."""
-    loop = asyncio.get_running_loop()
+    """`Inbox.wait` for asyncio. After the first look, it waits for a store that is away while `patience` lasts."""
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
     deadline = loop.time() + (math.inf if timeout is None else timeout)
-    ready: list[_Call] = []  # the next look, which a wake-up starts without a trip through the loop
-    missed = False
 
     def wake() -> None:
-        nonlocal missed
-        missed = True  # set first, and read below after the look is ready: one of the two sees the other
-        with suppress(IndexError):
-            work = ready.pop()
-            missed = False
-            work.start()
+        with suppress(RuntimeError):  # The loop was closed with the caller still waiting.
+            loop.call_soon_threadsafe(woken.set)
 
     with store.inbox.listen(topic, wake) as address:
         found = await call(store, look, address)
         while found is None and (left := deadline - loop.time()) > 0:
-            ready.append(work := _Call(store, look, address))
-            timer = loop.call_later(0 if missed else min(left, SLOW_LOOK), wake)
+            timer = loop.call_later(min(left, SLOW_LOOK), woken.set)
             try:
-                found = await work.future
-            except StoreUnavailable:
-                if not patience.lasts() or loop.time() >= deadline:
-                    raise
+                await woken.wait()
             finally:
                 timer.cancel()
+            woken.clear()
+            found = await keep_trying(lambda: call(store, look, address), patience)
     return found
 
 
 async def send(broker: Broker, make: Callable[[], tuple[Message[T], int | None]]) -> Message[T]:
-    """Enqueue what `make` returns: a message and its delay."""
+    """Enqueue what `make` returns: a message, and its delay in milliseconds."""
     store = broker.store
     full = await call(store, lambda: broker.offer(*make()))
     if not isinstance(full, Full):
         return full
-    # Only the first in line asks the store, so that one free place does not cost a call for each who waits. Each job
-    # has a line of its own, since one that stood behind others would not hear that it is deadlocked.
+    # The backlog is full. Sends wait in line and only the first asks the store, so that room for one job does not cost
+    # a call for each send. Each running job has a line of its own, since behind others it would not hear that it is
+    # deadlocked.
     loop = asyncio.get_running_loop()
     line = _lines.setdefault((loop, store, full.topic, running.get()), asyncio.Lock())
     began = loop.time()
@@ -173,7 +114,7 @@ async def send(broker: Broker, make: Callable[[], tuple[Message[T], int | None]]
     except TimeoutError:
         raise full.error from None
     try:
-        # Not under that timeout: a send that was interrupted might be stored all the same.
+        # This wait is not under `asyncio.timeout`, because a send that was interrupted might be stored all the same.
         left = None if full.timeout is None else full.timeout - (loop.time() - began)
         with Wait(store, "room", full.topic) as waiting:
             if sent := await wait(store, full.topic, waiting.guard(full.look), left):
@@ -193,10 +134,11 @@ async def aresult(id: str | Message[Any], timeout: float | str | None = None, *,
     >>> message = await lookup.asend("Kyiv")
     >>> point = await paceq.aresult(message.message_id, timeout=10)
     """
-    awaited = Awaited(id, timeout, broker or current_broker())
-    store = awaited.broker.store
-    with Wait(store, "outcome", awaited.id) as waiting:
-        return awaited.value(await wait(store, awaited.id, waiting.guard(awaited.look), awaited.timeout, FOREVER))
+    broker = broker or current_broker()
+    job = begin_wait(id, timeout, broker)
+    with Wait(job.store, "outcome", job.job_id) as waiting:
+        finished = await wait(job.store, job.job_id, waiting.guard(job.look), job.timeout, job.patience)
+    return end_wait(job, finished, broker)
 
 
 async def astatus(id: str, broker: Broker | None = None) -> JobStatus:

@@ -13,9 +13,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 import dramatiq
 from dramatiq import Message
 
-from paceq.batches.feed import BatchOptions
-from paceq.batches.handle import Batch, submit
-from paceq.batches.stream import WINDOW, map_values
+from paceq.batches.definition import BatchOptions
+from paceq.batches.handle import Batch
+from paceq.batches.thread_driver import map_values, submit
+from paceq.batches.window import WINDOW
 from paceq.broker import Broker, current_broker, unbound_jobs
 from paceq.errors import InvalidInput
 from paceq.options import call

@@ -9,10 +9,10 @@ import time
 import pytest
 
 from commands import Shell, finish
+from paceq.batches.rows import Row
 from paceq.errors import InvalidInput, StoreError
 from paceq.inspection.inspector import Inspector
 from paceq_worker.runs.journals import open_journal
-from paceq_worker.runs.row import Row
 from servers import wait_until
 
 RUN = "run", "geo.py:work", "in.txt"

@@ -81,7 +81,7 @@ def test_no_acknowledged_job_is_lost_in_a_failover_to_a_replica_that_is_behind(u
         lambda: work.submit([3, 4]),
         lambda: asyncio.run(work.asubmit([5, 6])),
     ]
-    monkeypatch.setattr("paceq.batches.feed.Feed._patience", lambda _: BRIEF)
+    monkeypatch.setattr("paceq.batches.sender.SUBMIT_PATIENCE", 60)
     work.send(0)
     futures = []
 

@@ -10,7 +10,7 @@ import pytest
 from dramatiq.results import ResultFailure
 
 import paceq
-from paceq.batches import stream
+from paceq.batches import thread_driver
 from paceq.errors import EncodeError, StoreError
 from paceq.store import Store
 from servers import Server, wait_until
@@ -137,7 +137,7 @@ def by_run(function, items):
 def by_map_of_a_tied_input(function, items):
     """The thread that collects also reads the input, as it does for a database's cursor."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stream, "is_tied_to_caller", lambda _: True)
+        patch.setattr(thread_driver, "is_tied_to_caller", lambda _: True)
         return by_map(function, items)
 
 

@@ -12,16 +12,14 @@ from typing import Any, Self
 import msgspec
 from dramatiq import Actor
 
-from paceq.batches.asyncio_driver import DrivenFeed
-from paceq.batches.feed import BatchOptions
-from paceq.batches.inputs import check_items
+from paceq.batches.collector import Map
+from paceq.batches.definition import BatchOptions
+from paceq.batches.writer import BatchWriter
 from paceq.broker import Broker
-from paceq.context import refuse_to_wait_in_job
-from paceq.errors import JobFailed, PaceqError
+from paceq.errors import PaceqError
 from paceq.limits.acquire import held
 from paceq.limits.limit import Limit
 from paceq.options.declared_limit import check_cost
-from paceq.results import outcome_of
 from paceq.store import Store
 from paceq.store.lease import Claim
 from paceq.store.records import Entry, Grant, Header, Result, Route
@@ -61,7 +59,7 @@ class Inline(Runner):
     def replacements(self) -> dict[str, Any]:
         """What would otherwise read the fleet, or use a thread that a test's transaction does not reach."""
         return {
-            "paceq.batches.handle.Feed": _Feed,
+            "paceq.batches.thread_driver.Sender": _Sender,
             "paceq.jobs.map_values": _map,
             "paceq.limits.acquire.Acquisition": _Acquisition,
             "paceq.store.views.job": Outcomes.view_job,
@@ -99,28 +97,35 @@ class Inline(Runner):
             raise attempt._exception or PaceqError(str(result.error))
 
 
-class _Feed(DrivenFeed):
+class _Sender:
+    def __init__(self, writer: BatchWriter) -> None:
+        self._writer, self.start = writer, writer.open
+
     def extend(self, items: Iterable[tuple[int, Any]]) -> None:
-        for pair in items:
-            super().extend([pair])
-            self.flush()
+        for index, item in items:
+            self._writer.add(index, item)
+            self._writer.flush()
+
+    def seal(self) -> None:
+        self._writer.flush("sealed")
+
+    def abandon(self) -> None:
+        self._writer.flush("abandoned")
 
 
 def _map(
     actor: Actor[Any, Any], items: Iterable[Any], window: int, return_exceptions: bool, options: BatchOptions
 ) -> Iterator[Any]:
-    refuse_to_wait_in_job()
-    check_items(items)
-    feed = _Feed(actor, options)
-    feed.open()
+    mapping = Map(actor, items, window, return_exceptions, options)
+    mapping.writer.open()
 
     def values() -> Iterator[Any]:
         for index, item in enumerate(items):
-            feed.extend([(index, item)])
-            outcome = outcome_of(feed.store.batches[feed.name].outcomes.pop(), feed.policy.signature)  # type: ignore[attr-defined]
-            if not (outcome.ok or return_exceptions):
-                raise JobFailed(outcome)
-            yield outcome.value if outcome.ok else JobFailed(outcome)
+            mapping.window.admit(item)
+            mapping.writer.add(index, item)
+            mapping.writer.flush()
+            mapping.collector.look("")
+            yield from mapping.next_values()
 
     return values()
 

@@ -6,7 +6,7 @@ import click
 
 from paceq import InvalidInput, NotFound
 from paceq.errors import Expired
-from paceq.results import missing
+from paceq.result_backend import missing
 from paceq.store.records import Action
 from paceq.units import plural
 from paceq_cli.common import open_broker, store_options

@@ -7,6 +7,7 @@ import time
 import click
 
 from paceq import Batch
+from paceq.batches.rows import Row
 from paceq_cli.common import Exit, open_broker, store_options
 from paceq_cli.streams import is_terminal, stop_on_signals
 from paceq_cli.writers import Output, open_output, output_options
@@ -16,7 +17,6 @@ from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.journal import Journal, read_state
 from paceq_worker.runs.journals import find_journal
 from paceq_worker.runs.recovery import recover
-from paceq_worker.runs.row import Row, rows_of
 
 _TICK = 0.25
 
@@ -54,8 +54,8 @@ def write_batch(
     """Returns the tally, and how many items have no outcome yet."""
     tally = Tally()
     with meter:
-        for page in batch.pages(wait=wait, failed_only=failed_only, tick=_TICK):
-            if rows := rows_of(page):
+        for rows in batch.pages(wait=wait, failed_only=failed_only, tick=_TICK):
+            if rows:
                 tally.add(rows)
                 meter.make_room()
                 output.write(rows)

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from paceq import Broker, InvalidInput, PaceqError, StoreError
-from paceq.batches.feed import BatchOptions
-from paceq.batches.stream import WINDOW
+from paceq.batches.definition import BatchOptions
+from paceq.batches.window import WINDOW
 from paceq.options.declared_limit import parse_numbers
 from paceq.units import parse_count, parse_duration
 from paceq_cli.batch_options import batch_options
@@ -23,11 +23,11 @@ from paceq_cli.readers import Source, input_options
 from paceq_cli.resuming import Input, Mode, command_with, items_for, journal_for, open_input
 from paceq_cli.streams import STOP_SIGNALS, divert_prints, is_terminal, stop_on_signals
 from paceq_cli.writers import Output, open_output, output_options
-from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.terminal import say
+from paceq_worker.runs.identity import identity_of
 from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.journals import outputs_of_whole_runs, replace_earlier_runs
-from paceq_worker.runs.loop import Run, identity_of
+from paceq_worker.runs.loop import RunLoop
 from paceq_worker.runs.recovery import InputChanged
 from paceq_worker.runs.sizing import bound_of
 
@@ -108,14 +108,22 @@ def run(
             identity = identity_of(actor, options, *launch.identity)
             journal = stack.enter_context(journal_for(identity, launch.fingerprint(), source, given, mode, broker))
             was_whole = journal.state.finished or not journal.extent
-            meter = ProgressLine(broker, journal.id, not quiet, shares_terminal)
-            settings: dict[str, Any] = {"window": most_held, "ordered": not unordered, "retry": retry_failed}
             with _offering_resume(journal, given, mode), items_for(journal, given, mode) as items:
-                loop = Run(
-                    actor, options, items, journal, launch, meter, queue=launch.queue, total=given.total, **settings
+                loop = RunLoop(
+                    actor,
+                    options,
+                    items,
+                    journal,
+                    launch,
+                    total=given.total,
+                    retry=retry_failed,
+                    shown=not quiet,
+                    window=most_held,
+                    ordered=not unordered,
+                    shares_terminal=shares_terminal,
                 )
                 _pump(loop, journal, output, writing)
-                if not loop.stream.read_all:
+                if not loop.window.read_all:
                     sys.exit(_report(loop, journal, source, given, began))  # and so leaves no partial file
                 # A run that was stopped or failed whole replaces nothing of an earlier one, nor does a trial.
                 is_clean = loop.tally.succeeded == loop.tally.total
@@ -146,15 +154,15 @@ def _mode(resume: bool, retry_failed: bool, keep_results: bool, restart: bool) -
     return "--restart" if restart else keeping
 
 
-def _pump(loop: Run, journal: Journal, output: Output, writing: ExitStack) -> None:
+def _pump(loop: RunLoop, journal: Journal, output: Output, writing: ExitStack) -> None:
     """Run the loop. If deleting `.paceq/` ends it, the output gets every result at hand, as no other copy is safe."""
     try:
-        loop.pump(output.write, STOP_SIGNALS)
+        loop.run(output.write, STOP_SIGNALS)
     except StoreError:
         with suppress(JournalError):
             journal.save()  # This puts the journal back, if it can.
         if journal.was_deleted and not (journal.is_on_disk and output.spare()):
-            output.write(list(loop.rows_at_hand()))
+            output.write(list(loop.window.rows_at_hand()))
             writing.close()
             say("paceq: the output has the items that had finished, and no others")
         raise
@@ -215,7 +223,7 @@ def _report_queued(launch: Launch) -> None:
         say(*lines)
 
 
-def _report(loop: Run, journal: Journal, source: Source, given: Input, began: float) -> Exit:
+def _report(loop: RunLoop, journal: Journal, source: Source, given: Input, began: float) -> Exit:
     tally = loop.tally
     say(*tally.failures(), f"paceq: {tally.headline(time.monotonic() - began)}")
     if given.columns and not source.column and not tally.succeeded and tally.has("ArgumentError"):
@@ -226,7 +234,7 @@ def _report(loop: Run, journal: Journal, source: Source, given: Input, began: fl
         say("The run ended early because of its failures; --max-failures none lets it go on.")
     elif loop.stopped:
         say("The run was cancelled.")
-    if not loop.stream.read_all:
+    if not loop.window.read_all:
         say(f"The rest of the input was not read. `paceq results {journal.id}` writes what had finished.")
     if tally.failed:
         say(_how("To run what did not succeed again", given, "--retry-failed"))

@@ -4,8 +4,8 @@ import json
 
 import msgspec
 
+from paceq.batches.rows import Row
 from paceq.values.codec import canonical, decode
-from paceq_worker.runs.row import Row
 
 _SUCCESS = b'{"index": %d, "item": %b, "ok": true, "value": %b, "attempts": %d}\n'
 _FAILURE = b'{"index": %d, "item": %b, "ok": false, "error": %b, "attempts": %d}\n'

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import click
 
+from paceq.batches.rows import Row
 from paceq.errors import InvalidInput
 from paceq_cli.paths import extension
 from paceq_cli.writers.destination import Destination
 from paceq_cli.writers.lines import PlacedValues, jsonl_line, value_line
 from paceq_cli.writers.table import Table
 from paceq_worker.runs.journal import write_all
-from paceq_worker.runs.row import Row
 
 FORMATS = ("jsonl", "csv", "values")
 

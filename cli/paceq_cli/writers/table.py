@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import msgspec
 
+from paceq.batches.rows import Row
 from paceq.values.codec import canonical, decode
-from paceq_worker.runs.row import Row
 
 # Values whose keys are data, such as word counts, would otherwise make every row as wide as all rows together.
 MAX_COLUMNS = 1000

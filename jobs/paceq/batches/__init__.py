@@ -1,1 +1,16 @@
-"""Batches: many items of one job, stored in chunks and collected in input order."""
+"""Batches: many items of one job, stored in chunks and collected in input order.
+
+Every batch takes one path. These parts start no thread and never sleep:
+
+    definition.py   checks a batch's options, and encodes each item
+    writer.py       stores encoded items in chunks
+    window.py       bounds the items in flight and puts their outcomes in order, with no I/O
+    collector.py    takes outcomes from the store into a window
+    rows.py         an item's outcome on its way to the caller
+
+Two drivers hold those parts and do all the waiting: thread_driver.py, with sender.py, and asyncio_driver.py.
+
+`submit` only writes, and anyone can read the outcomes later through a `Batch` (handle.py). `map` makes a streamed
+batch, which is written and collected at once, and whose outcomes leave the store as they are collected. A run is a
+`map` with two hooks: one looks an item up among earlier outcomes, and the other keeps new ones.
+"""

@@ -1,20 +1,21 @@
-"""`Batch`: a submitted batch, from anywhere."""
+"""`Batch`: a submitted batch, from any process.
+
+The store keeps a submitted batch's outcomes by index, so reading them in order needs no window: each read asks for
+those from the next index on. If that one has no outcome yet, the store wakes the reader when it has.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from dramatiq import Actor, Message
-
-from paceq.batches.feed import BatchOptions, Feed
-from paceq.batches.inputs import check_items
-from paceq.batches.stream import let_gather
+from paceq.batches.collector import let_gather
+from paceq.batches.rows import Row, rows_of
+from paceq.batches.writer import BatchWriter
 from paceq.broker import Broker, current_broker
 from paceq.context import refuse_to_wait_in_job
 from paceq.errors import Expired, Incomplete, InvalidInput, JobFailed, NotFound, StoreError
 from paceq.outcome import Outcome
-from paceq.results import outcome_of
 from paceq.store import PAGE
 from paceq.store.connection.patience import BRIEF, FOREVER, Patience
 from paceq.store.records import Finished, Page, Progress
@@ -37,8 +38,8 @@ class Batch:
             raise InvalidInput(f"a batch's id is text, such as batch.id, and not a {type(id).__name__}")
         self.id = id
         self.broker = broker or current_broker()
-        self.progress: Progress | None = None  # as of the last read
-        self._stored = 0
+        self.progress: Progress | None = None  # The store's counts at the last read, or None before the first.
+        self._stored = 0  # How many items the store is known to have had.
 
     def __repr__(self) -> str:
         return f"Batch({self.id!r})"
@@ -48,8 +49,8 @@ class Batch:
         for page in self.pages(start):
             assert self.progress
             signature = self.broker.signature_of(self.progress.actor)
-            for finished in page:
-                yield outcome_of(finished, signature)
+            for row in page:
+                yield row.decode(signature)
 
     def values(self) -> Iterator[Any]:
         """Yield each item's value in input order. Raises `JobFailed` at the first that has none."""
@@ -60,8 +61,8 @@ class Batch:
 
     def pages(
         self, start: int = 0, *, wait: bool = True, failed_only: bool = False, tick: float | None = None
-    ) -> Iterator[list[Finished]]:
-        """Yield outcomes as stored, many at a time. Without `wait`, items that have none yet are skipped.
+    ) -> Iterator[list[Row]]:
+        """Yield outcomes undecoded, many at a time. Without `wait`, items that have none yet are skipped.
 
         With `tick`, an empty page comes after that many seconds of waiting.
         """
@@ -81,7 +82,7 @@ class Batch:
                 yield []
             elif answer[0].next > index:
                 count, index = answer[0].next - index, answer[0].next
-                yield answer[1]
+                yield rows_of(answer[1])
                 let_gather(count, self._stored - index)
             else:
                 return
@@ -102,7 +103,7 @@ class Batch:
 
     def status(self) -> BatchStatus:
         """Return how far the batch is, the time left, and what it is waiting for."""
-        from paceq.inspection import Inspector
+        from paceq.inspection import Inspector  # Imported late, so that a producer starts faster.
 
         return Inspector(self.broker).batch(self.id)
 
@@ -121,12 +122,13 @@ class Batch:
     def _read(
         self, start: int, count: int, address: str | None, patience: Patience, **which: bool
     ) -> tuple[Page, list[Finished]]:
+        """Read a page, and note the batch's progress. If there is nothing yet, `address` is woken when there is."""
         try:
             page, found = self.broker.store.read_batch(self.id, start, count, address, patience, **which)
             if page.progress.total < self._stored:
                 raise NotFound
         except NotFound as error:
-            # Deleting and expiring both leave a mark.
+            # A batch that was deleted or has expired leaves a mark. One that was there and has left none was lost.
             if isinstance(error, Expired) or not (self._stored or self.progress):
                 raise
             raise StoreError(f"the store lost batch {self.id!r}, or part of it, in a restart or failover") from None
@@ -134,7 +136,7 @@ class Batch:
         return page, found
 
     def _is_over(self, seen: int) -> bool:
-        """Whether nothing comes after so many outcomes."""
+        """Whether no outcome will follow the first `seen`. Raises if the batch can never be read to its end."""
         progress = self.progress
         assert progress
         if progress.streamed:
@@ -151,31 +153,16 @@ class Batch:
         return progress.sealed
 
 
-def submit(
-    actor: Actor[Any, Any], items: Iterable[Any], name: str | None, on_done: Message[Any] | None, options: BatchOptions
-) -> Batch:
-    check_items(items)
-    feed = Feed(actor, options, name=name, on_done=on_done)
-    numbered = enumerate(items)
-    feed.open()
-    try:
-        feed.extend(numbered)
-    except BaseException as error:
-        feed.abandon()
-        note_what_runs(error, feed)
-        raise
-    feed.seal()
-    return batch_of(feed, actor)
-
-
-def note_what_runs(error: BaseException, feed: Feed) -> None:
-    if error is not feed.error:
-        error.add_note(f"the {feed.stored} items before that are stored as batch {feed.name}, and will run")
-
-
-def batch_of(feed: Feed, actor: Actor[Any, Any]) -> Batch:
-    """A handle that knows how many items were stored, and so notices if the store loses some."""
-    batch = Batch(feed.name, actor.broker)  # type: ignore[arg-type]
-    batch._stored = feed.stored
-    batch.broker.note_sent(actor.actor_name, feed.stored)
+def submitted(writer: BatchWriter) -> Batch:
+    """Return the handle of a sealed batch. It knows how many items were stored, and so notices if some are lost."""
+    definition = writer.definition
+    batch = Batch(writer.name, definition.broker)
+    batch._stored = writer.stored
+    definition.broker.note_sent(definition.record.actor, writer.stored)
     return batch
+
+
+def note_what_runs(error: BaseException, writer: BatchWriter) -> None:
+    """Add to an input's error that the items before it will run all the same."""
+    if error is not writer.error:
+        error.add_note(f"the {writer.stored} items before that are stored as batch {writer.name}, and will run")

@@ -4,7 +4,7 @@ import sys
 
 
 def check_items(items: object) -> None:
-    """Refuse what iterates, but surely not as the caller means."""
+    """Refuse a string or a table. Both can be iterated, but do not give the items that the caller means."""
     if isinstance(items, str | bytes):
         raise TypeError("items is a single string, and would be taken a character at a time; pass a list")
     if hasattr(items, "to_dict") and hasattr(items, "columns"):
@@ -13,7 +13,7 @@ def check_items(items: object) -> None:
 
 def is_tied_to_caller(items: object) -> bool:
     """Whether another thread could not read `items`, or would read something else."""
-    if hasattr(items, "fetchmany"):  # a database cursor
+    if hasattr(items, "fetchmany"):  # It is a database cursor, which may refuse any other thread.
         return True
     # Django gives each thread its own connection, which would silently miss the rows of the caller's transaction.
     connections = getattr(sys.modules.get("django.db"), "connections", None)

@@ -8,7 +8,7 @@ from paceq.errors import Expired, InvalidInput, NotFound
 from paceq.inspection.model import BatchStatus, JobProgress, JobStatus, Reason
 from paceq.inspection.reasons import Fleet, ranked
 from paceq.inspection.snapshot import batch_status
-from paceq.results import missing, value_of
+from paceq.result_backend import missing, value_of
 from paceq.store import views
 from paceq.store.records import Action, Finished
 from paceq.store.views import BatchView, JobView
@@ -60,7 +60,7 @@ def explained(broker: Broker, batch: BatchView) -> BatchStatus:
 def _finished(broker: Broker, id: str, finished: Finished, batch: BatchView | None = None) -> JobStatus:
     result, origin = finished.result, finished.origin or batch
     assert origin
-    value = value_of(result, broker.signature_of(origin.actor))
+    value = value_of(result.value, result.error, broker.signature_of(origin.actor))
     ended = None if batch else origin.ended
     return JobStatus(id, origin.actor, origin.queue, result.state, result.attempts, value, result.error, ended=ended)
 

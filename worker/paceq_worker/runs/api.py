@@ -8,25 +8,23 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 import dramatiq
 from dramatiq import Actor
 
-from paceq import Broker, InvalidInput, JobFailed, Outcome, PaceqError, job, values
-from paceq.batches.feed import BatchOptions
+from paceq import Broker, InvalidInput, JobFailed, Outcome, PaceqError, job
+from paceq.batches.definition import BatchOptions
 from paceq.batches.inputs import check_items
-from paceq.batches.stream import WINDOW
+from paceq.batches.rows import Row
 from paceq.context import refuse_to_wait_in_job, running
 from paceq.options.declared_limit import check_name, parse_numbers
 from paceq.outcome import CANCELLED
 from paceq.units import plural
-from paceq.values.signature import Signature
 from paceq_worker.runs.code.fingerprint import changed_part, with_known_state, without_state
 from paceq_worker.runs.code.reach import fingerprint_of
-from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.terminal import say
+from paceq_worker.runs.identity import identity_of
 from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.journals import open_journal
-from paceq_worker.runs.loop import Run, identity_of, new_queue
+from paceq_worker.runs.loop import RunLoop, new_queue
 from paceq_worker.runs.queued import Queued, noting_sends
 from paceq_worker.runs.recovery import InputChanged, recover, start_anew
-from paceq_worker.runs.row import Row
 from paceq_worker.runs.sizing import DEFAULT_SLOTS, bound_of
 from paceq_worker.worker import Worker
 
@@ -93,7 +91,7 @@ def run(
                 recording = _recording_code(actor, journal, keep_results) if source else nullcontext()
                 with recording, _reporting_queued(journal.id) if shown else nullcontext():
                     rows = _collect(actor, broker, items, journal, shown, options)
-                outcomes = [_outcome(row, broker.signature_of(actor.actor_name)) for row in rows]
+                outcomes = [row.decode(broker.signature_of(actor.actor_name)) for row in rows]
             except InputChanged as error:
                 raise InvalidInput(f"{error}; pass restart=True to drop the earlier results, or another name") from None
             except BaseException:
@@ -169,8 +167,8 @@ def _job_for(fn: Callable[..., Any], setup: Any) -> Iterator[tuple[Actor[Any, An
 class _InProcess:
     error = None
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._stopped = worker, False
+    def __init__(self, worker: Worker, queue: str) -> None:
+        self._worker, self.queue, self._stopped = worker, queue, False
 
     def stop(self, timeout: int | None = None) -> None:
         if not self._stopped:
@@ -184,31 +182,25 @@ def _collect(
     began, queue, rows = time.monotonic(), new_queue(), list[Row]()
     slots = bound_of(parse_numbers(concurrency=options.get("concurrency")), broker.policy_of(actor.actor_name))
     worker = Worker(broker, concurrency=slots or DEFAULT_SLOTS, queues=[queue], actors=[actor.actor_name])
-    workers, meter = _InProcess(worker), ProgressLine(broker, journal.id, shown)
+    workers = _InProcess(worker, queue)
     total = len(items) if isinstance(items, Sized) else None
-    run = Run(actor, options, items, journal, workers, meter, queue=queue, total=total, window=WINDOW, retry=True)
+    run = RunLoop(actor, options, items, journal, workers, total=total, retry=True, shown=shown)
     worker.start()
     try:
-        run.pump(rows.extend)
+        run.run(rows.extend)
     finally:
         workers.stop(0)
     journal.finish(not run.stopped)
-    if meter.was_shown or (shown and run.tally.reused):
+    if run.line.was_shown or (shown and run.tally.reused):
         say(f"paceq: {run.tally.headline(time.monotonic() - began)}")
     if shown and run.found_concurrency:
         say(f'concurrency="auto" settled on {run.found_concurrency} at once.')
     if run.stopped == "cancelled" and not run.tally.cancelled:
         raise PaceqError(f"{journal.id} was cancelled")  # ending quietly would pass for the end of the input
-    if not run.stream.read_all:
-        outcomes = [_outcome(row, broker.signature_of(actor.actor_name)) for row in rows]
+    if not run.window.read_all:
+        outcomes = [row.decode(broker.signature_of(actor.actor_name)) for row in rows]
         raise JobFailed(next(each for each in outcomes if not each.ok), outcomes)
     return rows
-
-
-def _outcome(row: Row, signature: Signature | None) -> Outcome:
-    value = None if row.value is None else values.decode(row.value)
-    value = signature.restore_result(value) if signature and not row.error else value
-    return Outcome(row.index, values.decode(row.item), not row.error, value, row.error, row.attempts)
 
 
 def _answer(outcomes: list[Outcome], return_exceptions: bool) -> list[Any]:

@@ -13,10 +13,10 @@ from typing import IO, Self
 
 import msgspec
 
+from paceq.batches.rows import Row
 from paceq.errors import InvalidInput, StoreError
 from paceq.outcome import CANCELLED, Error
 from paceq.store.local.directory import prepare_directory
-from paceq_worker.runs.row import Row
 
 FORMAT = 1
 PAGE_BYTES = 1 << 20

@@ -1,45 +1,69 @@
-"""The loop behind `paceq run` and `paceq.run`: each outcome goes to the journal first, and then to the output."""
+"""The loop behind `paceq run` and `paceq.run`.
+
+A run is a `map` with two hooks into its journal. An item that has an outcome there does not run again, and each new
+outcome is written there before it goes to the output or is freed in the store. Around that, the loop shows progress,
+and when it must end early it lets running jobs finish and keeps their outcomes.
+"""
 
 import secrets
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from dramatiq import Actor
 
-from paceq.batches.feed import BatchOptions, Feed
+from paceq.batches.collector import Collector
+from paceq.batches.definition import BatchDefinition, BatchOptions
 from paceq.batches.inputs import is_tied_to_caller
-from paceq.batches.stream import Stream
-from paceq.broker import Broker
+from paceq.batches.rows import Row
+from paceq.batches.thread_driver import Stream
+from paceq.batches.window import WINDOW, Window
+from paceq.batches.writer import BatchWriter
 from paceq.errors import PaceqError, StoreError
 from paceq.options.policy import DAY
 from paceq_worker.runs.display.progress import ProgressLine
 from paceq_worker.runs.display.summary import Tally
-from paceq_worker.runs.journal import PAGE_BYTES, Journal
-from paceq_worker.runs.recovery import earlier_outcome
-from paceq_worker.runs.row import Row, rows_of
+from paceq_worker.runs.journal import Journal
+from paceq_worker.runs.recovery import JournalOutcomes
 
-_ORPHANED = 7 * DAY  # how long the batch of a killed run waits for a resume
-_TICK = 0.1
+_KEEP = 7 * DAY  # How long the batch of a killed run waits for a resume.
+_TICK = 0.1  # The most seconds that the loop waits before it looks at its workers and its progress line again.
+_AUTO_INTERVAL = 0.5  # Seconds between two questions about the concurrency that "auto" has found.
 
 
 class Workers(Protocol):
+    """The workers that a run has started for itself."""
+
     @property
-    def error(self) -> object: ...
+    def queue(self) -> str:
+        """The queue that they serve, and that no other worker does."""
+
+    @property
+    def error(self) -> Exception | None:
+        """Why they cannot go on, or None while they can."""
 
     def stop(self) -> object:
         """Claim no more, and return once running jobs have finished or been handed back."""
 
 
-class Run:
-    """Runs the `items` that `journal`, locked and loaded, has no outcome for, on `workers` that serve `queue`.
+def new_queue() -> str:
+    """Return a name for the queue of a run's workers."""
+    return f"run-{secrets.token_hex(6)}"
 
-    `total` is how many items there are, where that is known. Then every item gets a row, even in a run that was
-    stopped early; otherwise such a run reads no further. With `retry`, items that had failed run again.
+
+class RunLoop:
+    """Runs the `items` that `journal`, which is locked and loaded, has no outcome for.
+
+    total            how many items there are, or None if that is unknown. With a total, every item gets a row even if
+                     the run is stopped early. Without one, such a run reads no further.
+    window           the most items that are read and not yet written
+    ordered          whether rows are written in input order, or as they finish
+    retry            whether items that had failed run again
+    shown            whether there is a progress line
+    shares_terminal  whether rows may be written to the terminal that shows the progress line
     """
 
     def __init__(
@@ -49,188 +73,140 @@ class Run:
         items: Iterable[Any],
         journal: Journal,
         workers: Workers,
-        meter: ProgressLine,
         *,
-        queue: str,
         total: int | None,
-        window: int,
+        retry: bool,
+        shown: bool,
+        window: int = WINDOW,
         ordered: bool = True,
-        retry: bool = False,
+        shares_terminal: bool = False,
     ) -> None:
-        limit = journal.state.limit or journal.id  # It outlasts the batch, so the rate's window carries over.
-        feed = Feed(actor, options, name=journal.id, streamed=True, keep=_ORPHANED, queue=queue, limit_name=limit)
-        self.stream = Stream(
-            feed, self._unanswered(items), window, read_on=total is not None, tied=is_tied_to_caller(items)
+        limit = journal.state.limit or journal.id  # The limit outlasts the batch, so its rate holds across a resume.
+        batch = BatchDefinition(
+            actor, options, name=journal.id, streamed=True, keep=_KEEP, queue=workers.queue, limit_name=limit
         )
-        self.tally = Tally()
-        self.found_concurrency: int | None = None  # by "auto"
-        self._journal, self._workers, self._meter = journal, workers, meter
-        self._queue, self._total, self._ordered, self._retry = queue, total, ordered, retry
+        self.window = Window(window, ordered=ordered, earlier=JournalOutcomes(journal, retry))
+        self._collector = Collector(BatchWriter(batch), self.window, read_on=total is not None, keep=journal.append)
+        self._stream = Stream(self._collector, iter(items), tied=is_tied_to_caller(items))
+        self._journal, self._workers, self._total, self._broker = journal, workers, total, batch.broker
 
-        self._broker: Broker = actor.broker  # type: ignore[assignment]
-        self._auto = [spec.name for spec in feed.policy.specs if spec.auto]
-        self._auto += [options.get("share") or limit] if options.get("concurrency") == "auto" else []
-        self._auto_due = 0.0
+        self.tally = Tally()  # Of the rows that were written.
+        self.line = ProgressLine(batch.broker, journal.id, shown, shares_terminal)
+        self.found_concurrency: int | None = None  # What "auto" arrived at, or None if no limit has it.
+        self._auto_limits = [spec.name for spec in batch.policy.specs + batch.header.limits if spec.auto]
+        self._auto_due = 0.0  # When to ask about them next, by the monotonic clock.
 
-        self._seen = 0  # items read
-        self._sent: deque[int] = deque()  # of those, the ones that went to the store, from `_next` on
-        self._next = 0  # the first item that the output has not passed
-        self._early: dict[int, Row] = {}
         self._interrupted = False
         self._stopping = threading.Thread(target=workers.stop, name="paceq-stop", daemon=True)
         self._stop_once = threading.Lock()
 
     @property
     def stopped(self) -> str | None:
-        """Why the run ended early, if it did: "cancelled" or "failures"."""
-        progress = self.stream.progress
-        return progress.stopped if progress and (self.tally.cancelled or not self.stream.read_all) else None
+        """Why the run ended early: "cancelled" or "failures". It is None if every item had its turn."""
+        progress = self._collector.progress
+        return progress.stopped if progress and (self.tally.cancelled or not self.window.read_all) else None
 
-    def pump(self, write: Callable[[list[Row]], None], signals: Iterable[int] = (signal.SIGINT,)) -> None:
+    def run(self, write: Callable[[list[Row]], None], signals: Iterable[int] = (signal.SIGINT,)) -> None:
         """Return once `write` has had every row. After a signal or an error, running jobs finish and are kept."""
         state = self._journal.state
-        state.queue, state.total = self._queue, self._total
+        state.queue, state.total = self._workers.queue, self._total
         state.finished = state.spent = False
         self._journal.save()
-        with self._catching(signals), self.stream, self._meter:
+        with self._catching(signals), self._streaming(), self.line:
             try:
-                self._deliver(write)
+                self._write_rows(write)
             except Exception as error:
                 self._stop_workers()
-                # Another take would free what the journal could not keep. That stays in the batch, for a resume.
+                # If the journal failed, taking more would free outcomes that it lacks. They stay for a resume.
                 if not isinstance(error, StoreError):
                     with suppress(PaceqError):
                         self._drain()
                 self._stopping.join()
                 raise
             if self._interrupted:
-                self._meter.say("Stopping: running jobs finish, and are kept. Interrupt again to stop at once.")
+                self.line.say("Stopping: running jobs finish, and are kept. Interrupt again to stop at once.")
                 self._drain()
                 raise KeyboardInterrupt
-            state.total = self._seen if self.stream.read_all else self._total
+            state.total = self._known_total()
             self._forget_batch()
 
-    def rows_at_hand(self) -> Iterator[Row]:
-        """After `pump` has failed: the outcomes that it had but did not write, in order, with gaps for the others."""
-        seen, sent = self._seen, set(self._sent)
-        for index in range(self._next, seen):
-            if row := self._early.get(index) if index in sent else self._journal.get(index):
-                yield row
-
-    def _unanswered(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        """Runs on the input's thread."""
-        journal = self._journal
-        for index, item in enumerate(items):
-            row = earlier_outcome(journal, index, item) if index < journal.extent else None
-            if row is None or (row.error and self._retry):
-                self._sent.append(index)
-                self._seen = index + 1
-                yield index, item
-            else:
-                self._seen = index + 1
-
-    def _deliver(self, write: Callable[[list[Row]], None]) -> None:
-        def emit(rows: list[Row]) -> None:
-            self.tally.add(rows)
-            self._meter.make_room()
-            write(rows)
-
-        more = False
-        while not self._interrupted:
+    def _write_rows(self, write: Callable[[list[Row]], None]) -> None:
+        window = self.window
+        while not (self._interrupted or window.is_done()):
             if error := self._workers.error:
-                raise error if isinstance(error, Exception) else PaceqError(error)
-            rows = self._take(0 if more else _TICK)
-            if self._ordered:
-                self._early.update((row.index, row) for row in rows)
-            elif rows:
-                emit(rows)
-                self.stream.release(len(rows))
-            more = self._advance(emit)
-            self._show()
-            if rows and self._auto and time.monotonic() > self._auto_due:
+                raise error
+            arrived = self._stream.take(0 if window.has_more else _TICK)
+            if rows := window.next_rows():
+                self.tally.add(rows)
+                self.tally.reused = window.reused
+                self.line.make_room()
+                write(rows)
+            self._stream.release()
+            self._show_progress()
+            if arrived and self._auto_limits and time.monotonic() > self._auto_due:
                 self._note_auto_level()
-            if not more and self.stream.done:
-                while self._advance(emit):  # the input's thread may have read on meanwhile
-                    pass
-                return
 
-    def _take(self, timeout: float) -> list[Row]:
-        rows = rows_of(self.stream.take(timeout))
-        self._journal.append(rows)
-        return rows
+    def _known_total(self) -> int | None:
+        return self.window.read if self.window.read_all else self._total
 
-    def _advance(self, emit: Callable[[list[Row]], None]) -> bool:
-        """Pass on what is next in input order. Returns whether there may be more of that already."""
-        seen, sent, early, index = self._seen, self._sent, self._early, self._next
-        rows, fresh, room = [], 0, PAGE_BYTES
-        while index < seen and room > 0:
-            if not sent or sent[0] != index:
-                row = self._journal.get(index)
-                assert row
-                rows.append(row)
-                room -= row.size
-            elif index in early:
-                rows.append(early.pop(sent.popleft()))
-                fresh += 1
-            elif self._ordered:
-                break
-            else:
-                sent.popleft()
-            index += 1
-        self._next = index
-        if rows:
-            self.tally.reused += len(rows) - fresh
-            emit(rows)
-            self.stream.release(fresh)
-        return room <= 0
-
-    def _show(self) -> None:
-        self._meter.show_first_error(self.stream.progress)
-        if not (self._meter.is_due() and (progress := self.stream.progress)):
+    def _show_progress(self) -> None:
+        window, progress = self.window, self._collector.progress
+        self.line.show_first_error(progress)
+        if not (progress and self.line.is_due()):
             return
-        stream, held_by = self.stream, None
-        ended = progress.succeeded + progress.failed + progress.cancelled
-        if ended + progress.running + progress.delayed >= stream.read and not stream.read_all:
-            if stream.read - stream.released < stream.window:
+        # If no item is waiting in the store, what holds the run back is on this side, and the store cannot name it.
+        started = progress.succeeded + progress.failed + progress.cancelled + progress.running + progress.delayed
+        held_by = None
+        if started >= window.admitted and not window.read_all:
+            if not window.is_full:
                 held_by = "the input"
             else:
-                held_by = f"slow item {self._next}" if self._early else "a full window"
-        total = self._seen if stream.read_all else self._total
-        self._meter.show(progress, total, self._seen - stream.read, held_by)
+                held_by = f"slow item {window.next_index}" if window.is_held_up else "a full window"
+        self.line.show(progress, self._known_total(), window.read - window.admitted, held_by)
 
     def _note_auto_level(self) -> None:
-        from paceq_worker.runs.display.causes import auto_level
+        from paceq_worker.runs.display.causes import auto_level  # Imported late, since most runs start faster without.
 
-        self.found_concurrency = auto_level(self._broker, self._auto) or self.found_concurrency
-        self._auto_due = time.monotonic() + 0.5
+        self.found_concurrency = auto_level(self._broker, self._auto_limits) or self.found_concurrency
+        self._auto_due = time.monotonic() + _AUTO_INTERVAL
 
     def _drain(self) -> None:
+        """Move outcomes into the journal until the workers have stopped, and then drop the batch."""
         while self._stopping.is_alive():
-            if not self._take(_TICK):
-                time.sleep(0.01)  # `take` does not wait once the batch is over
-        while self._take(0):
+            if not self._stream.take(_TICK):
+                time.sleep(0.01)  # `take` does not wait once the batch is over.
+        while self._stream.take(0):
             pass
         self._forget_batch()
 
     def _forget_batch(self) -> None:
-        self.stream.feed.stop()
-        self.stream.delete()
+        self._stream.stop()
+        self._collector.delete()
         self._journal.state.queue = None
         self._journal.save()
 
     def _stop_workers(self) -> None:
+        """Have the workers stop, on a thread, so that the loop can go on collecting meanwhile."""
         if self._stop_once.acquire(blocking=False):
             self._stopping.start()
 
     @contextmanager
+    def _streaming(self) -> Iterator[None]:
+        self._stream.start()
+        try:
+            yield
+        finally:
+            self._stream.stop()
+
+    @contextmanager
     def _catching(self, signals: Iterable[int]) -> Iterator[None]:
-        """Keep the first signal from landing between taking an outcome and writing it down."""
+        """Turn the first signal into a request to stop, so that it cannot cut in between taking and keeping rows."""
 
         def interrupt(*_: object) -> None:
             if self._interrupted:
                 raise KeyboardInterrupt
             self._interrupted = True
-            self._stop_workers()  # here, since the loop may be blocked on its output
+            self._stop_workers()  # The loop cannot be left to do this, since it may be blocked on its output.
 
         can_catch = threading.current_thread() is threading.main_thread()
         heeded = [each for each in signals if can_catch and signal.getsignal(each) not in (signal.SIG_IGN, None)]
@@ -240,13 +216,3 @@ class Run:
         finally:
             for each, handler in before.items():
                 signal.signal(each, handler)
-
-
-def new_queue() -> str:
-    """A queue that only this run's workers serve."""
-    return f"run-{secrets.token_hex(6)}"
-
-
-def identity_of(actor: Actor[Any, Any], options: BatchOptions, *more: Any) -> list[Any]:
-    """What, beside its input, makes a run the same run: not its code, limits or output."""
-    return [actor.actor_name, dict(options.get("params") or {}), options.get("column"), *more]

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from paceq import Broker, values
+from paceq.batches.rows import Row, rows_of
 from paceq.errors import EncodeError, InvalidInput, NotFound
 from paceq.store import views
 from paceq_worker.runs.journal import Journal
-from paceq_worker.runs.row import Row, rows_of
 
 
 class InputChanged(InvalidInput):
@@ -72,6 +72,22 @@ def earlier_outcome(journal: Journal, index: int, item: Any) -> Row | None:
             f"item {index} was {values.brief(values.decode(row.item))}, and is now {values.brief(item)}"
         )
     return None
+
+
+class JournalOutcomes:
+    """A loaded journal, as the place where a run's window looks items up. With `retry`, a failure does not stand."""
+
+    def __init__(self, journal: Journal, retry: bool) -> None:
+        self._journal, self._retry = journal, retry
+
+    def has(self, index: int, item: Any) -> bool:
+        row = earlier_outcome(self._journal, index, item) if index < self._journal.extent else None
+        return row is not None and not (row.error and self._retry)
+
+    def get(self, index: int) -> Row:
+        row = self._journal.get(index)
+        assert row
+        return row
 
 
 def check_input(journal: Journal, items: Iterable[Any]) -> None:

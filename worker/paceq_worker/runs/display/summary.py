@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
+from paceq.batches.rows import Row
 from paceq.logs import printable
 from paceq.outcome import CANCELLED, Error
 from paceq.units import format_duration
-from paceq_worker.runs.row import Row
 
 _KINDS_KEPT = 100
 _KINDS_SHOWN = 5
