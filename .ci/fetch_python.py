@@ -1,4 +1,4 @@
-"""Install one of conda-forge's Pythons: `fetch_python.py VERSION PREFIX`."""
+"""Install one of conda-forge's Pythons, and any other packages of its: `fetch_python.py VERSION PREFIX PACKAGE...`."""
 
 import asyncio
 import os
@@ -7,8 +7,8 @@ import sys
 from rattler import VirtualPackage, install, solve
 
 
-async def fetch(version: str, prefix: str) -> None:
-    specs = [f"python {version}.*", "python-gil"]
+async def fetch(version: str, prefix: str, *packages: str) -> None:
+    specs = [f"python {version}.*", "python-gil", *packages]
     records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
     await install(records, os.path.abspath(prefix), show_progress=False)
 

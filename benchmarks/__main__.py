@@ -8,10 +8,10 @@ import subprocess
 import sys
 
 from benchmarks import compare
-from benchmarks.harness import ROOT, server_binary, table
+from benchmarks.harness import ROOT, figures, server_binary, table
 
 PAGE = ROOT / "docs" / "performance.md"
-SECTIONS = ["compare", "limits", "scale", "quotas", "commands", "files", "recovery", "inspection"]  # and "soak"
+SECTIONS = ["compare", "limits", "scale", "quotas", "commands", "files", "recovery", "inspection"]
 
 
 def hardware():
@@ -23,15 +23,18 @@ def hardware():
 
 
 def measure(section):
-    if section != "compare":
-        return table(importlib.import_module(f"benchmarks.{section}").measure())
-    figures = compare.trials()
-    PAGE.with_name("throughput.svg").write_text(compare.chart(figures))
-    return f"{compare.figure_table(figures)}\n\n{table(compare.judge(figures))}"
+    """Print the section's rows beside their targets, and return its text for the page."""
+    if section == "compare":
+        trials = compare.trials()
+        PAGE.with_name("throughput.svg").write_text(compare.chart(trials))
+        head, rows = f"{compare.figure_table(trials)}\n\n", compare.judge(trials)
+    else:
+        head, rows = "", importlib.import_module(f"benchmarks.{section}").measure()
+    print(f"{section}\n\n{head}{table(rows)}\n", flush=True)
+    return head + figures(rows)
 
 
 def write(section, text):
-    print(f"{section}\n\n{text}\n", flush=True)
     between = rf"(?s)(?<=<!-- {section} -->\n).*?(?=<!-- end -->)"
     PAGE.write_text(re.sub(between, lambda _: f"\n{text}\n\n", PAGE.read_text(), count=1))
 

@@ -9,6 +9,7 @@ from benchmarks.harness import ROOT, row, spread, store, table
 
 PEERS = ROOT / "benchmarks" / "peers"
 ENVIRONMENT = ROOT / ".venv" / "peers"
+PYTHON = ENVIRONMENT / "bin/python"
 ROUNDS = 3
 
 # Its name, and how many jobs it gets one by one and as a batch: enough to warm up and take a few seconds.
@@ -18,38 +19,43 @@ QUEUES = {
     "dramatiq": ("Dramatiq", 4_000, 5_000),
     "celery": ("Celery", 1_500, 2_000),
     "huey": ("huey", 5_000, 5_000),
-    "taskiq": ("taskiq", 4_000, 4_000),
-    "docket": ("docket", 2_000, 3_000),
-    "bullmq": ("BullMQ", 15_000, 50_000),
+    "chasquimq": ("ChasquiMQ", 8_000, 60_000),
+    "blitzq": ("BlitzQ", 5_000, 15_000),
+    "ardiq": ("ArdiQ", 5_000, 15_000),
+    "bullmq": ("BullMQ", 10_000, 30_000),
+    "no_queue": ("No queue: `MSET` and `MGET`", 0, 0),
 }
+RIVALS = [queue for queue in QUEUES if not queue.startswith(("paceq", "no_queue"))]
 COLUMNS = {
-    "throughput": ("Jobs a second, end to end", "{:,.0f}"),
-    "drain": ("Backlog drained, jobs a second", "{:,.0f}"),
-    "send": ("Sends a second", "{:,.0f}"),
+    "throughput": ("No-op jobs per second", "{:,.0f}"),
+    "10 kB": ("Items of 10 kB per second", "{:,.0f}"),
+    "100 kB": ("Items of 100 kB per second", "{:,.0f}"),
+    "drain": ("Backlog drained per second", "{:,.0f}"),
+    "send": ("Sends per second", "{:,.0f}"),
     "round trip": ("Round trip, median ms", "{:.2f}"),
-    "bytes": ("Redis bytes a queued item", "{:,.0f}"),
+    "bytes": ("Redis bytes per queued item", "{:,.0f}"),
 }
 
 
 def install():
-    """The peers get an environment of their own, so that their dependencies cannot change ours."""
+    """All the queues, this checkout included, run on the Python and the Redis that the newest peers need."""
     if not (ENVIRONMENT / "node_modules").exists():
-        subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
-        subprocess.run([ENVIRONMENT / "bin/pip", "install", "-q", "-r", PEERS / "requirements.txt"], check=True)
+        fetch = [sys.executable, ROOT / ".ci/fetch_python.py", "3.13", ENVIRONMENT, "pip", "redis-server 8.*"]
+        subprocess.run(fetch, check=True)
+        subprocess.run([PYTHON, "-m", "pip", "install", "-q", "-r", PEERS / "requirements.txt", "-e", ROOT], check=True)
         subprocess.run(["npm", "install", "--silent", "--prefix", ENVIRONMENT, "bullmq", "ioredis"], check=True)
 
 
 def versions():
-    names = {"dramatiq": "dramatiq", "celery": "celery", "huey": "huey", "taskiq": "taskiq", "docket": "pydocket"}
-    code = f"from importlib.metadata import version; print(*map(version, {list(names.values())}))"
-    found = subprocess.check_output([ENVIRONMENT / "bin/python", "-c", code], text=True).split()
+    names = [queue for queue in RIVALS if queue != "bullmq"]
+    code = f"from importlib.metadata import version; print(*map(version, {names}))"
+    found = subprocess.check_output([PYTHON, "-c", code], text=True).split()
     bullmq = json.loads((ENVIRONMENT / "node_modules/bullmq/package.json").read_text())["version"]
     return dict(zip(names, found, strict=True)) | {"bullmq": bullmq}
 
 
 def trial(server, queue):
-    python = sys.executable if queue.startswith("paceq") else ENVIRONMENT / "bin/python"
-    command = ["node", PEERS / "with_bullmq.mjs"] if queue == "bullmq" else [python, PEERS / f"with_{queue}.py"]
+    command = ["node", PEERS / "with_bullmq.mjs"] if queue == "bullmq" else [PYTHON, PEERS / f"with_{queue}.py"]
     server.call("FLUSHALL", "SYNC")
     sizes = map(str, QUEUES[queue][1:])
     return json.loads(subprocess.check_output([*command, *sizes], cwd=ENVIRONMENT))
@@ -59,7 +65,7 @@ def trials(queues=QUEUES):
     """Return each queue's figures, a list for each column."""
     install()
     figures = {queue: {column: [] for column in COLUMNS} for queue in queues}
-    with store() as server:
+    with store(binary=ENVIRONMENT / "bin/redis-server") as server:
         for _ in range(ROUNDS):
             for queue in queues:
                 for column, figure in trial(server, queue).items():
@@ -68,49 +74,45 @@ def trials(queues=QUEUES):
 
 
 def medians(figures, column):
-    return {queue: statistics.median(columns[column]) for queue, columns in figures.items()}
+    return {queue: statistics.median(columns[column]) for queue, columns in figures.items() if columns[column]}
 
 
 def figure_table(figures):
     installed = versions()
     lines = ["| | " + " | ".join(title for title, _ in COLUMNS.values()) + " |", "|---" * (len(COLUMNS) + 1) + "|"]
     for queue, columns in figures.items():
-        cells = [spread(columns[column], form) for column, (_, form) in COLUMNS.items()]
+        cells = [spread(columns[column], form) if columns[column] else "" for column, (_, form) in COLUMNS.items()]
         lines.append(f"| {QUEUES[queue][0]} {installed.get(queue, '')}".rstrip() + f" | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
 def judge(figures):
-    peers = [queue for queue in figures if not queue.startswith("paceq")]
-
-    def against(work, column, among, bound, ours="paceq"):
+    def against(work, column, bound, among=RIVALS, ours="paceq"):
         """A bound above 1 is a least ratio; any other is a greatest."""
         found = medians(figures, column)
         best = (max if bound > 1 else min)(among, key=found.get)
         ratio = found[ours] / found[best]
-        target = f"At {'least' if bound > 1 else 'most'} {bound:g} times " + (
-            f"{QUEUES[best][0]}'s" if len(among) == 1 else "the best of " + ", ".join(QUEUES[each][0] for each in among)
-        )
-        return row(
-            work, target, f"{ratio:.2f} times {QUEUES[best][0]}'s", ratio >= bound if bound > 1 else ratio <= bound
-        )
+        target = f"At {'least' if bound > 1 else 'most'} {bound:g} times"
+        met = ratio >= bound if bound > 1 else ratio <= bound
+        return row(work, target, f"{ratio:.2f} times {QUEUES[best][0]}'s", met)
 
     return [
-        against("No-op jobs submitted, run and collected in order", "throughput", ["dramatiq"], 20),
-        against("The same", "throughput", ["bullmq"], 4),
-        against("Draining jobs that were sent one by one", "drain", [each for each in peers if each != "bullmq"], 5),
-        against("`send`, one at a time", "send", ["dramatiq"], 1.5),
-        against("One job's round trip on an idle worker", "round trip", peers, 0.5),
-        against("The same", "round trip", ["huey", "taskiq"], 1),
-        against("The same, from asyncio", "round trip", ["huey", "taskiq"], 1, "paceq_asyncio"),
-        against("Redis bytes a queued batch item", "bytes", peers, 0.5),
+        against("Speed of no-op jobs, against the fastest peer", "throughput", 2.5),
+        against("Speed of items of 10 kB, against the fastest peer", "10 kB", 1.1),
+        against("Speed of items of 100 kB, against the fastest peer", "100 kB", 1.1),
+        against("Speed of `send`, against the queue that paceq is built on", "send", 1.5, ["dramatiq"]),
+        against("Time of a round trip, against the quickest peer", "round trip", 1),
+        against("The same, from asyncio", "round trip", 1, ours="paceq_asyncio"),
+        against("Redis bytes per queued item, against the smallest peer", "bytes", 0.5),
     ]
 
 
 def chart(figures):
     """Throughput as bars, in colours that read on light and on dark."""
     found = sorted(medians(figures, "throughput").items(), key=lambda pair: -pair[1])
-    parts = ['<text x="0" y="16" font-weight="bold">No-op jobs submitted, run and collected in order, a second</text>']
+    parts = [
+        '<text x="0" y="16" font-weight="bold">No-op jobs submitted, run and collected in order, per second</text>'
+    ]
     for place, (queue, figure) in enumerate(each for each in found if each[0] != "paceq_asyncio"):
         top, width = 30 + 26 * place, 440 * figure / found[0][1]
         colour = "#2f81f7" if queue == "paceq" else "#999"

@@ -21,13 +21,15 @@ PACEQ = [sys.executable, "-m", "paceq_cli"]
 
 
 @contextmanager
-def store(*options):
+def store(*options, binary=None):
     """Start a server with no persistence, and point this process and its children at a new namespace in it."""
     import dramatiq
 
     import paceq
 
     before = os.environ.copy()
+    if binary:
+        os.environ["PACEQ_TEST_SERVER"] = str(binary)
     with tempfile.TemporaryDirectory() as folder, Server(folder, *options) as server:
         os.environ.update(PACEQ_URL=server.url, PACEQ_NAMESPACE=f"bench-{secrets.token_hex(3)}")
         broker = paceq.Broker()
@@ -73,6 +75,16 @@ def script_seconds(server):
     return sum(stats.get(f"cmdstat_{name}", {"usec": 0})["usec"] for name in ("evalsha", "eval", "fcall")) / 1e6
 
 
+def script_times(server, call):
+    """The milliseconds of each script that `call` ran."""
+    with server.client() as client:
+        client.config_set("slowlog-max-len", 1_000_000, "slowlog-log-slower-than", 20)
+        client.slowlog_reset()
+        call()
+        logged = client.execute_command("SLOWLOG", "GET", -1)
+    return [entry[2] / 1000 for entry in logged if entry[3][0].upper() in (b"FCALL", b"EVALSHA")]
+
+
 def spread(figures, form="{:,.0f}"):
     """The median, and the least and greatest."""
     low, middle, high = (form.format(each) for each in (min(figures), statistics.median(figures), max(figures)))
@@ -84,7 +96,15 @@ def row(work, target, measured, met):
     return {"work": work, "target": target, "measured": measured, "met": met}
 
 
+def figures(rows):
+    """The table for the docs, which give what was measured and no targets."""
+    return "\n".join(
+        ["| Work | Measured |", "|---|---|", *(f"| {each['work']} | {each['measured']} |" for each in rows)]
+    )
+
+
 def table(rows):
+    """The table for the terminal, where a missed target is news."""
     met = {True: "yes", False: "**no**", None: ""}
     lines = [f"| {each['work']} | {each['target']} | {each['measured']} | {met[each['met']]} |" for each in rows]
     return "\n".join(["| Work | Target | Measured | Met |", "|---|---|---|---|", *lines])

@@ -12,7 +12,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import paceq
-from benchmarks.harness import PACEQ, process, row, spread, store, table, wait_until
+from benchmarks.harness import PACEQ, process, row, script_times, spread, store, table, wait_until
 from paceq.inspection import Inspector
 from paceq.store import PAGE
 from paceq.store.lease import describe
@@ -72,22 +72,12 @@ def looks():
         return times | {f"Page `/{path}`": milliseconds(partial(fetch, port, path)) for path in PAGES}
 
 
-def steps(server, call):
-    """The milliseconds of each script that `call` ran."""
-    with server.client() as client:
-        client.config_set("slowlog-max-len", 1_000_000, "slowlog-log-slower-than", 20)
-        client.slowlog_reset()
-        call()
-        logged = client.execute_command("SLOWLOG", "GET", -1)
-    return [entry[2] / 1000 for entry in logged if entry[3][0].upper() in (b"FCALL", b"EVALSHA")]
-
-
 def full_claim(server, actor):
     link, times = Inspector().broker.store, []
     for lease in "abcde":
         worker = describe(PAGE, ["default"], [actor], [])
         arguments = {"lease": lease, "number": 1, "address": lease, "worker": worker, "reports": [], "allowance": 0}
-        times.append(max(steps(server, partial(link.exchange, arguments | {"free": PAGE}, [], None))))
+        times.append(max(script_times(server, partial(link.exchange, arguments | {"free": PAGE}, [], None))))
         link.release(lease, "stopped")
     return statistics.median(times)
 
@@ -119,7 +109,7 @@ def holds(server, batch, ended):
     }
     rows = [row(f"A full claim of {PAGE:,} jobs", "", f"{plain:.1f} ms with no keys, {keyed:.1f} ms over keys", None)]
     for name, call in operations.items():
-        took = max(times := steps(server, call))
+        took = max(times := script_times(server, call))
         measured = f"{took:.1f} ms: {took / plain:.1f} claims with no keys, {took / keyed:.2f} over keys"
         measured += f" (the median of its {len(times):,} calls is {statistics.median(times):.1f} ms)"
         target = f"At most {A_FEW} full claims, of either kind"

@@ -17,11 +17,25 @@ from pathlib import Path
 import redis
 
 URL = os.environ["PACEQ_URL"]
+DOCUMENTS = {"10 kB": (10_000, 4_000), "100 kB": (100_000, 600)}  # their size, and how many there are
 
 
 def work(item):
-    """The no-op job. The first and last job of a backlog tell the time instead."""
-    return time.time() if item == "time" else item
+    """The no-op job. It doubles a document, and the first and last job of a backlog tell the time."""
+    if isinstance(item, str):
+        return time.time() if item == "time" else item + item
+    return item
+
+
+def documents(column):
+    size, count = DOCUMENTS[column]
+    return [(f"Line {number} of the report. " * size)[:size] for number in range(count)]
+
+
+def chunks(items):
+    """Divide items into bulk calls of 1,000, or of about 1 MB."""
+    step = max(1, 1_000_000 // len(items[0])) if isinstance(items[0], str) else 1000
+    return [items[start : start + step] for start in range(0, len(items), step)]
 
 
 @contextmanager
@@ -83,8 +97,17 @@ async def _measure(worker, send, result, submit, collect):
 
     await asyncio.sleep(0.2)  # for the server to close the worker's connections
     before = _used_memory()
-    await submit(range(count))
+    queued = await submit(range(count))
     figures["bytes"] = (_used_memory() - before) / count
+
+    with _worker(worker):
+        await collect(queued)
+        for column in DOCUMENTS:
+            items = documents(column)
+            began = time.perf_counter()
+            values = await collect(await submit(items))
+            figures[column] = len(items) / (time.perf_counter() - began)
+            assert values == [*map(work, items)]
     return figures
 
 

@@ -10,9 +10,10 @@ const Redis = require("ioredis");
 const connect = () => ({ connection: new Redis(process.env.PACEQ_URL, { maxRetriesPerRequest: null }) });
 const seconds = () => (performance.timeOrigin + performance.now()) / 1000;
 const range = (count) => [...Array(count).keys()];
+const work = (item) => (item === "time" ? seconds() : typeof item === "string" ? item + item : item);
 
 if (process.argv[2] === "worker") {
-  new Worker("jobs", async ({ data }) => (data.item === "time" ? seconds() : data.item), { ...connect(), concurrency: 100 });
+  new Worker("jobs", async ({ data }) => work(data.item), { ...connect(), concurrency: 100 });
 } else {
   const [singles, count] = process.argv.slice(2).map(Number);
   const queue = new Queue("jobs", connect());
@@ -32,7 +33,8 @@ if (process.argv[2] === "worker") {
     return outputs;
   };
   const submit = async (items) => {
-    const chunks = range(Math.ceil(items.length / 1000)).map((n) => items.slice(n * 1000, (n + 1) * 1000));
+    const step = typeof items[0] === "string" ? 1e6 / items[0].length : 1000;
+    const chunks = range(Math.ceil(items.length / step)).map((n) => items.slice(n * step, (n + 1) * step));
     return (await each(chunks, (chunk) => queue.addBulk(chunk.map((item) => ({ name: "echo", data: { item } }))))).flat();
   };
   const usedMemory = async () => {
@@ -70,8 +72,19 @@ if (process.argv[2] === "worker") {
   worker.kill("SIGKILL");
   await sleep(200);
   const before = await usedMemory();
-  await submit(range(count));
+  const queued = await submit(range(count));
   figures.bytes = ((await usedMemory()) - before) / count;
+
+  const second = fork(process.argv[1], ["worker"]);
+  await each(queued, result);
+  for (const [column, size, many] of [["10 kB", 1e4, 4000], ["100 kB", 1e5, 600]]) {
+    const items = range(many).map((n) => `Line ${n} of the report. `.repeat(size / 20).slice(0, size));
+    began = seconds();
+    const doubled = await each(await submit(items), result);
+    figures[column] = many / (seconds() - began);
+    assert.deepEqual(doubled, items.map(work));
+  }
+  second.kill("SIGKILL");
   console.log(JSON.stringify(figures));
   process.exit(0);
 }
