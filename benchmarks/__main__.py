@@ -11,7 +11,7 @@ from benchmarks import compare
 from benchmarks.harness import ROOT, figures, server_binary, table
 
 PAGE = ROOT / "docs" / "performance.md"
-SECTIONS = ["compare", "limits", "scale", "quotas", "commands", "files", "recovery", "inspection"]
+SECTIONS = ["compare", "limits", "scale", "real_work", "quotas", "commands", "files", "recovery", "inspection"]
 
 
 def hardware():
