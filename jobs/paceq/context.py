@@ -51,6 +51,10 @@ class Context:
     limits: list[LimitSpec]
     settled: dict[str, float] | None = None
 
+    def will_run_again(self, error: BaseException) -> bool:
+        """Whether the job will get another attempt if it raises `error` now."""
+        raise NotImplementedError
+
     def holds(self, limit: str, key: str | None) -> bool:
         """Whether the job has a slot of this limit and key."""
         return False

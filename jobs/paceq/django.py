@@ -24,14 +24,12 @@ import django
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.conf import settings
 from django.db import connections
-from dramatiq.middleware import Shutdown, TimeLimitExceeded
 
 import paceq
 from paceq.broker import current_broker
 from paceq.store import views
 from paceq.values import messages
 from paceq.values.annotations import signature_of
-from paceq_worker.calls import refusals
 
 _PACKAGE = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
 base, exceptions, signals = (import_module(f"{_PACKAGE}.{name}") for name in ("base", "exceptions", "signals"))
@@ -232,7 +230,7 @@ class _Attempt:
         self._finish("SUCCESSFUL", [])
 
     def fail(self, error: BaseException) -> None:
-        if not _will_run_again(self.job, error):
+        if not self.job.will_run_again(error):
             path = f"{type(error).__module__}.{type(error).__qualname__}"
             text = "".join(traceback.format_exception(error))
             self._finish("FAILED", [base.TaskError(exception_class_path=path, traceback=text)])
@@ -242,22 +240,6 @@ class _Attempt:
         result.errors.extend(errors)
         # A receiver's error is only logged: the task has ended, and failing it now could run it a second time.
         signals.task_finished.send_robust(type(self.task.get_backend()), task_result=result)
-
-
-def _will_run_again(job: Any, error: BaseException) -> bool:
-    """Whether the worker is going to put this job back. It decides that only after the function has raised."""
-    options = job.plan.policy.actor.options
-    if job.stopping and job.stopping is not TimeLimitExceeded:
-        return job.stopping is Shutdown and not isinstance(error, paceq.Fail)
-    if isinstance(error, (paceq.Fail, paceq.EncodeError, options.get("throws") or ())):
-        return False
-    if isinstance(error, paceq.Throttled):
-        return True
-    if retry_when := options.get("retry_when"):
-        return bool(retry_when(job.attempt - 1, error))
-    if meaning := refusals.classify(error):
-        return isinstance(meaning, paceq.Throttled)
-    return options["max_retries"] is None or bool(job.attempt <= options["max_retries"])
 
 
 def _as_json(value: Any) -> Any:

@@ -9,6 +9,7 @@ import pytest
 from dramatiq.middleware import Retries
 
 import paceq
+import paceq.testing
 
 
 def http_error(status):
@@ -89,3 +90,24 @@ def test_a_task_group_passes_on_a_failure_and_the_delay_of_a_retry(broker):
         paceq.result(work.send(), timeout=20)
     assert raised.value.outcome.attempts == len(starts) == 2
     assert "in step" in raised.value.outcome.error.traceback
+
+
+def test_a_job_can_ask_whether_an_error_will_have_it_run_again(broker):
+    errors = [ValueError(), KeyError(), paceq.Fail("no"), paceq.Throttled(0), dramatiq.Retry(), http_error(404)]
+    errors += [http_error(429), nested(paceq.Fail("no")), nested(KeyError()), nested(paceq.Throttled(0))]
+    choices = [{"max_retries": 0}, {"max_retries": 1, "throws": KeyError}, {"retry_when": lambda *_: False}]
+    predicted, ran_again = {}, set()
+
+    def work(choice, index):
+        if (choice, index) in predicted:
+            return ran_again.add((choice, index))
+        predicted[choice, index] = paceq.current().will_run_again(errors[index])
+        raise errors[index]
+
+    jobs = [paceq.job(work, actor_name=f"work{n}", min_backoff=1, **options) for n, options in enumerate(choices)]
+    with paceq.testing.inline(raise_errors=False):
+        for choice, job in enumerate(jobs):
+            for index in range(len(errors)):
+                job.send(choice, index)
+    assert {case for case, again in predicted.items() if again} == ran_again
+    assert 0 < len(ran_again) < len(predicted) == 30

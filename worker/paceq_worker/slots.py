@@ -15,7 +15,7 @@ from paceq.store.outgoing import Outgoing
 from paceq.store.records import Header, Report, Timing, WorkerInfo
 from paceq_worker.execution import offspring
 from paceq_worker.execution.attempt import Attempt
-from paceq_worker.execution.endings import Cancelled
+from paceq_worker.execution.meaning import Cancelled
 from paceq_worker.execution.plan import Plan
 from paceq_worker.execution.runner import Runner
 from paceq_worker.execution.watchdog import Watchdog

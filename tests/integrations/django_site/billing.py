@@ -125,3 +125,9 @@ if sys.version_info >= (3, 14):
 
     @task
     def annotated(order: OnlyForTypeCheckers): ...  # noqa: F821
+
+
+@task
+@paceq.django.options(max_retries=3, min_backoff=1)
+def gives_up_in_a_group():
+    raise ExceptionGroup("tasks", [paceq.Fail("for good")])

@@ -86,3 +86,7 @@ def test_an_async_task_that_times_out_finishes():
 
 def test_a_receiver_that_fails_after_a_success_does_not_undo_it():
     assert finished(billing.upsets_a_receiver.enqueue()).return_value == "paid"
+
+
+def test_a_task_that_fails_for_good_inside_a_group_finishes():
+    assert billing.events(finished(billing.gives_up_in_a_group.enqueue()).id) == ["started", "FAILED"]

@@ -21,6 +21,7 @@ from paceq.store.lease import Claim
 from paceq.store.records import Entry, LimitSpec, Report, Send
 from paceq.units import is_amount
 from paceq.values import messages, notes
+from paceq_worker.execution import meaning
 from paceq_worker.execution.offspring import Offspring
 from paceq_worker.execution.plan import Plan
 
@@ -164,6 +165,9 @@ class Attempt(MessageProxy, Context):
         if not is_amount(done) or not (total is None or is_amount(total)):
             raise InvalidInput(f"report({done!r}, {total!r}) takes numbers, 0 or more")
         self.progress = float(done), None if total is None else float(total)
+
+    def will_run_again(self, error: BaseException) -> bool:
+        return meaning.will_run_again(error, self.plan, self.entry.attempts, self.stopping, self.options)
 
     def holds(self, limit: str, key: str | None) -> bool:
         keys = self.claim.grant.keys

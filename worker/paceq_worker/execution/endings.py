@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 from dramatiq import RateLimitExceeded, Retry
-from dramatiq.middleware import Interrupt, Shutdown, SkipMessage
+from dramatiq.middleware import SkipMessage
 
 from paceq import values
 from paceq.context import PutBack
-from paceq.errors import EncodeError, Fail, Throttled
+from paceq.errors import EncodeError
 from paceq.outcome import CANCELLED, Error
 from paceq.store import pack
 from paceq.store.connection.connection import ALWAYS_FITS
@@ -21,23 +21,12 @@ from paceq.units import is_amount
 from paceq.values import messages
 from paceq_worker.calls import refusals
 from paceq_worker.execution.attempt import Attempt
-from paceq_worker.execution.meaning import FINAL, interpret
+from paceq_worker.execution.meaning import Cancelled, interpret
 
 log = logging.getLogger("paceq.job")
 
 _HERE = str(Path(__file__).parents[1])
 _LONGEST_TEXT = 10_000
-
-
-class Cancelled(Interrupt):
-    """Raised in a job that was cancelled."""
-
-
-class NotStarted(RateLimitExceeded):
-    """The job goes back just before its function, having missed its permit."""
-
-    def __init__(self) -> None:
-        self.message = "it missed its permit"
 
 
 class Declined(SkipMessage):
@@ -83,11 +72,9 @@ def fail(attempt: Attempt, error: BaseException) -> None:
         return _settle(attempt, error if attempt.failed else None, b"null" if attempt.plan.stores else None)
 
     attempt.overloaded = refusals.status_of(error) == 503
-    error, meaning = interpret(attempt, error)
-    # A job that is stopped can still answer with `Fail`, if it must not run again.
-    stopped = attempt.stopping is Cancelled or (attempt.stopping is Shutdown and not isinstance(error, Fail))
-    no_attempt = stopped or isinstance(meaning, Throttled | NotStarted)
-    if isinstance(meaning, FINAL) and not no_attempt:
+    kind, error, refusal = interpret(error, attempt.plan, attempt.entry.attempts, attempt.stopping)
+    no_attempt = kind in ("stopped", "throttled")
+    if kind == "final":
         attempt.fail()
     attempt.stuff_exception(error)
     trace = error.__traceback__
@@ -104,10 +91,10 @@ def fail(attempt: Attempt, error: BaseException) -> None:
 
     if not no_attempt:
         return _settle(attempt, error)
-    if isinstance(meaning, Throttled) and not attempt.stopping:
+    if refusal is not None:
         report = _report(attempt, "throttled")
-        report.retry_after = float(meaning.retry_after) if is_amount(meaning.retry_after) else None
-        report.limit = getattr(meaning.limit, "name", None)
+        report.retry_after = float(refusal.retry_after) if is_amount(refusal.retry_after) else None
+        report.limit = getattr(refusal.limit, "name", None)
         return None
     return hand_back(attempt)
 

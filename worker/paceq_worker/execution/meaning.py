@@ -1,28 +1,80 @@
 """What a job's error means for its next attempt.
 
-The job's own word comes first: an exception that it raises to paceq or Dramatiq, then its options `throws` and
-`retry_when`. Only where it says nothing is an HTTP client's error read as a refusal or a lasting failure.
+A stop from outside comes first. Then comes the job's own word: an exception that it raises to paceq or Dramatiq, and
+its options `throws` and `retry_when`. Only where it says nothing is an HTTP client's error read as a refusal or as a
+lasting failure. Any other error is left to Dramatiq's `Retries` middleware.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
-from dramatiq import Retry
-from dramatiq.middleware import Retries
+from dramatiq import RateLimitExceeded, Retry
+from dramatiq.middleware import Interrupt, Retries, Shutdown, SkipMessage
 
 from paceq.errors import EncodeError, Fail, Throttled, WouldDeadlock
 from paceq.values.signature import ArgumentError
+from paceq_worker import dramatiq_compat
 from paceq_worker.calls import refusals
-from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.plan import Plan
 
-FINAL = (Fail, EncodeError, ArgumentError, WouldDeadlock)  # another attempt would end the same way
+_FINAL = (Fail, EncodeError, ArgumentError, WouldDeadlock)  # Another attempt would end the same way.
 
 
-def interpret(attempt: Attempt, error: BaseException) -> tuple[BaseException, BaseException]:
-    """Return the error to report, which may be one member of a group, and the error to act on."""
-    plan = attempt.plan
+class Cancelled(Interrupt):
+    """Raised in a job that was cancelled."""
+
+
+class NotStarted(RateLimitExceeded):
+    """Raised in place of calling the function, if the job is too late for its permit or has been told to stop."""
+
+    def __init__(self) -> None:
+        self.message = "it missed its permit"
+
+
+class Meaning(NamedTuple):
+    """How an error is to be treated.
+
+    ordinary    The attempt counts, and `Retries` decides whether there is another.
+    final       The attempt counts, and the job fails with no retry.
+    throttled   A service refused the call. The attempt does not count, and the job's limit is paused.
+    stopped     The job was late, cancelled or shut down. The attempt does not count.
+    """
+
+    kind: Literal["ordinary", "final", "throttled", "stopped"]
+    error: BaseException  # The error to report, which may be one member of a group that the job raised.
+    refusal: Throttled | None = None  # What the service asked for. It is None unless the kind is "throttled".
+
+
+def interpret(error: BaseException, plan: Plan, retries: int, stopping: type[BaseException] | None) -> Meaning:
+    """Judge the error of a job that has been retried `retries` times. `stopping` is why it was told to stop, if so."""
+    error, decisive = _read(error, plan, retries)
+    # A job that is shut down can still answer with `Fail`, if it must not run again.
+    if stopping is Cancelled or (stopping is Shutdown and not isinstance(error, Fail)):
+        return Meaning("stopped", error)
+    if isinstance(decisive, Throttled) and not stopping:
+        return Meaning("throttled", error, decisive)
+    if isinstance(decisive, Throttled | NotStarted):
+        return Meaning("stopped", error)
+    return Meaning("final" if isinstance(decisive, _FINAL) else "ordinary", error)
+
+
+def will_run_again(
+    error: BaseException, plan: Plan, retries: int, stopping: type[BaseException] | None, options: Mapping[str, Any]
+) -> bool:
+    """Whether a job that raises `error` now will get another attempt. `options` are those of its message."""
+    if isinstance(error, SkipMessage):
+        return False
+    meaning = interpret(error, plan, retries, stopping)
+    if meaning.kind == "ordinary":
+        return dramatiq_compat.would_retry(plan.broker, plan.policy.actor, options, retries, meaning.error)
+    return meaning.kind != "final" and stopping is not Cancelled
+
+
+def _read(error: BaseException, plan: Plan, retries: int) -> tuple[BaseException, BaseException]:
+    """Return the error to report, and the error that decides what happens next."""
     options = plan.policy.actor.options
     # If a group's members disagree, the one that is most against running the job again wins.
-    for kind in (FINAL, Throttled, options.get("throws") or (), Retry):
+    for kind in (_FINAL, Throttled, options.get("throws") or (), Retry):
         for member in _members(error):
             if isinstance(member, kind):
                 return member, member
@@ -34,7 +86,7 @@ def interpret(attempt: Attempt, error: BaseException) -> tuple[BaseException, Ba
     default = next((each.retry_when for each in plan.broker.middleware if isinstance(each, Retries)), None)
     retry_when = options.get("retry_when", default)
     # A refused job that agrees to run again still pauses the fleet. In every other case `Retries` asks the job.
-    if retry_when is None or (isinstance(inferred, Throttled) and retry_when(attempt.entry.attempts, error)):
+    if retry_when is None or (isinstance(inferred, Throttled) and retry_when(retries, error)):
         return error, inferred
     return error, error
 

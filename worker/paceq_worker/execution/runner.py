@@ -21,6 +21,7 @@ from paceq.store.lease import Lease
 from paceq_worker.execution import endings, variables
 from paceq_worker.execution.attempt import Attempt
 from paceq_worker.execution.event_loop import loop_thread, run_on_loop
+from paceq_worker.execution.meaning import NotStarted
 from paceq_worker.execution.resources import Resources
 
 log = logging.getLogger("paceq.worker")
@@ -274,7 +275,7 @@ class Runner:
         """The last thing before the function: this is the moment that the promise of a rate is about."""
         now = monotonic()
         if now > latest or attempt.stopping:
-            raise endings.NotStarted
+            raise NotStarted
         attempt.started = now
         if self.on_started:
             self.on_started(attempt)
