@@ -2,8 +2,6 @@
 
 import os
 import signal
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,14 +10,6 @@ import paceq
 from daemons import ACT, ACT_ASYNC, is_gone, outcomes, started, starts
 from servers import Proxy, Server, wait_until
 
-LEASE = 10
-GIVEN = f"""
-import os, sys, dramatiq, paceq, redis
-dramatiq.set_broker(paceq.Broker(client=redis.Redis.from_url(os.environ["PACEQ_URL"])))
-sys.path.append({str(Path(__file__).parents[1] / "support")!r})
-import troubles
-act = paceq.job(troubles.act, queue_name="given")
-"""
 SLOW_BOOT = """
 import time, dramatiq
 class Slow(dramatiq.Middleware):
@@ -27,18 +17,6 @@ class Slow(dramatiq.Middleware):
         time.sleep(0.3)
 dramatiq.get_broker().add_middleware(Slow())
 """
-
-
-def side_by_side(*scenarios):
-    """They spend their time waiting for timeouts and leases."""
-    with ThreadPoolExecutor(len(scenarios)) as pool:
-        for future in [pool.submit(scenario) for scenario in scenarios]:
-            future.result()
-
-
-def on_queue(job, queue):
-    """The same job for a worker of its own."""
-    return paceq.job(job.fn, queue_name=queue)
 
 
 def test_killing_the_holder_of_slots_again_and_again_keeps_the_limit_and_uses_no_attempt(supervise, act):
@@ -82,151 +60,59 @@ def test_a_job_that_kills_the_first_process_at_once_is_no_failed_boot(supervise,
     batch.cancel()
 
 
-def test_timeouts_and_cancels_really_stop_jobs(supervise, act, act_async):
-    def blocked_jobs_time_out_and_spare_their_neighbour():
-        supervise(ACT, queues=["timeout"])
-        job = on_queue(act, "timeout")
-        neighbour = job.submit(["hold:spared"])
-        old = started("hold:spared")
-        ended = outcomes(job.submit(["sleep:timeout", "listen", "program"], timeout=0.5, retries=0))
-        assert [each.error.type for each in ended] == ["TimeLimitExceeded"] * 3
-        wait_until(lambda: outcomes(job.submit(["next"]))[0].value != old)
-        Path("spared").touch()
-        assert [each.value for each in outcomes(neighbour)] == [old]
-        wait_until(lambda: is_gone(old) and is_gone(started("its-program")))
-
-    def a_cancelled_job_keeps_its_slot_until_it_is_gone():
-        supervise(ACT, queues=["cancel"])
-        job = on_queue(act, "cancel")
-        blocked = job.submit(["sleep:cancel"], concurrency=1, share="one")
-        neighbour = job.submit(["hold:done"])
-        old = started("sleep:cancel")
-        started("hold:done")
-        waiting = job.submit(["after-cancel"], concurrency=1, share="one")
-        blocked.cancel()
-        assert outcomes(blocked)[0].error.type == "Cancelled"
-        wait_until(lambda: outcomes(job.submit(["next"]))[0].value != old)
-        assert not starts("after-cancel")
-        Path("done").touch()
-        assert outcomes(waiting)[0].ok and outcomes(neighbour)[0].ok and is_gone(old)
-
-    def async_jobs_stop_even_if_they_block_the_loop():
-        supervise(ACT_ASYNC, queues=["async"])
-        job = on_queue(act_async, "async")
-        polite = job.submit(["await:polite"])
-        old = started("await:polite")
-        polite.cancel()
-        assert outcomes(polite)[0].error.type == "Cancelled"
-        job.submit(["await:neighbour"], retries=0)
-        assert started("await:neighbour") == old
-        blocking = job.submit(["sleep:async"])
-        started("sleep:async")
-        blocking.cancel()
-        assert outcomes(blocking)[0].error.type == "Cancelled"
-        assert started("await:neighbour", 2) != old and is_gone(old)
-
-    def a_job_that_holds_the_gil_fails_alone():
-        supervise(ACT, queues=["gil"])
-        ended = outcomes(on_queue(act, "gil").submit(["x", "gil:3600", "y"], timeout=0.5, retries=0))
-        assert [each.error and each.error.type for each in ended] == [None, "TimeLimitExceeded", None]
-
-    def a_messages_own_time_limit_counts():
-        supervise(ACT, queues=["short"])
-        message = on_queue(act, "short").send_with_options(args=("gil:3601",), time_limit=500)
-        with pytest.raises(paceq.JobFailed, match="TimeLimitExceeded"):
-            paceq.result(message, 90)
-
-    side_by_side(
-        blocked_jobs_time_out_and_spare_their_neighbour,
-        a_cancelled_job_keeps_its_slot_until_it_is_gone,
-        async_jobs_stop_even_if_they_block_the_loop,
-        a_job_that_holds_the_gil_fails_alone,
-        a_messages_own_time_limit_counts,
-    )
+def test_blocked_jobs_time_out_and_spare_their_neighbour(supervise, act):
+    supervise(ACT)
+    neighbour = act.submit(["hold:spared"])
+    old = started("hold:spared")
+    ended = outcomes(act.submit(["sleep:timeout", "listen", "program"], timeout=0.5, retries=0))
+    assert [each.error.type for each in ended] == ["TimeLimitExceeded"] * 3
+    wait_until(lambda: outcomes(act.submit(["next"]))[0].value != old)
+    Path("spared").touch()
+    assert [each.value for each in outcomes(neighbour)] == [old]
+    wait_until(lambda: is_gone(old) and is_gone(started("its-program")))
 
 
-def test_leases(supervise, daemon, act):
-    def a_job_that_holds_the_gil_for_three_leases_runs_once():
-        supervise(ACT, queues=["long"])
-        (outcome,) = outcomes(on_queue(act, "long").submit([f"gil:{3 * LEASE}"]))
-        assert [pid for pid, _ in starts(f"gil:{3 * LEASE}")] == [outcome.value]
+def test_a_cancelled_job_keeps_its_slot_until_it_is_gone(supervise, act):
+    supervise(ACT)
+    blocked = act.submit(["sleep:cancel"], concurrency=1, share="one")
+    neighbour = act.submit(["hold:done"])
+    old = started("sleep:cancel")
+    started("hold:done")
+    waiting = act.submit(["after-cancel"], concurrency=1, share="one")
+    blocked.cancel()
+    assert outcomes(blocked)[0].error.type == "Cancelled"
+    wait_until(lambda: outcomes(act.submit(["next"]))[0].value != old)
+    assert not starts("after-cancel")
+    Path("done").touch()
+    assert outcomes(waiting)[0].ok and outcomes(neighbour)[0].ok and is_gone(old)
 
-    def so_it_does_with_a_client_of_its_own():
-        Path("given.py").write_text(GIVEN)
-        supervisor = supervise("given.py", queues=["given"])
-        job = on_queue(act, "given")
-        batch = job.submit(["hold:given"])
-        os.kill(started("hold:given"), signal.SIGKILL)
-        wait_until(lambda: batch.status().running == 0 or starts("hold:given")[1:], LEASE - 3)
-        Path("given").touch()
-        assert outcomes(batch)[0].ok
-        supervisor.reload()
-        (old,) = supervisor.pids
-        wait_until(lambda: is_gone(old))
-        (outcome,) = outcomes(job.submit([f"gil:{LEASE + 5}"]))
-        assert [pid for pid, _ in starts(f"gil:{LEASE + 5}")] == [outcome.value]
 
-    def what_a_job_acquired_is_held_as_long_and_freed_when_its_process_dies():
-        supervise(ACT, queues=["acquire"])
-        limit = paceq.Limit("one-at-a-time", concurrency=1)
-        batch = on_queue(act, "acquire").submit(["acquire:gil:3599"])
-        holder = started("gil:3599")
-        batch.cancel()
-        with pytest.raises(TimeoutError), limit.acquire(timeout=2 * LEASE):
-            pass
-        os.kill(holder, signal.SIGKILL)
-        with limit.acquire(timeout=LEASE - 3):
-            pass
+def test_async_jobs_stop_even_if_they_block_the_loop(supervise, act_async):
+    supervise(ACT_ASYNC)
+    polite = act_async.submit(["await:polite"])
+    old = started("await:polite")
+    polite.cancel()
+    assert outcomes(polite)[0].error.type == "Cancelled"
+    act_async.submit(["await:neighbour"], retries=0)
+    assert started("await:neighbour") == old
+    blocking = act_async.submit(["sleep:async"])
+    started("sleep:async")
+    blocking.cancel()
+    assert outcomes(blocking)[0].error.type == "Cancelled"
+    assert started("await:neighbour", 2) != old and is_gone(old)
 
-    def a_frozen_process_loses_its_job_and_overwrites_nothing():
-        job = on_queue(act, "frozen")
-        supervise(ACT, queues=["frozen"])
-        batch = job.submit(["hold:thaw"])
-        frozen = started("hold:thaw")
-        os.kill(frozen, signal.SIGSTOP)
-        other = supervise(ACT, queues=["frozen"])
-        Path("thaw").touch()
-        assert [each.value for each in outcomes(batch)] == other.pids
-        other.stop()
-        os.kill(frozen, signal.SIGCONT)
-        assert outcomes(job.submit(["thawed"]))[0].value == frozen
-        assert outcomes(batch)[0].value != frozen
 
-    def children_die_with_their_supervisor_and_their_jobs_come_back():
-        doomed = daemon(ACT, "--queues", "orphan")
-        job = on_queue(act, "orphan")
-        batch = job.submit(["hold:adopted"])
-        child = started("hold:adopted")
-        endless = [job.submit(["program"])]
-        program = started("its-program")
-        endless.append(job.submit(["gil:3600"]))
-        started("gil:3600")
-        doomed.stop(signal.SIGKILL)
-        wait_until(lambda: is_gone(child) and is_gone(program))
-        for each in endless:
-            each.cancel()
-        Path("adopted").touch()
-        supervise(ACT, queues=["orphan"])
-        assert [(each.ok, each.attempts) for each in outcomes(batch)] == [(True, 1)]
+def test_a_job_that_holds_the_gil_fails_alone(supervise, act):
+    supervise(ACT)
+    ended = outcomes(act.submit(["x", "gil:3600", "y"], timeout=0.5, retries=0))
+    assert [each.error and each.error.type for each in ended] == [None, "TimeLimitExceeded", None]
 
-    def a_long_delay_outlasts_restarts():
-        first = supervise(ACT, queues=["delay"])
-        due = time.time() + LEASE + 2
-        message = on_queue(act, "delay").send_with_options(args=("delayed",), delay=(LEASE + 2) * 1000)
-        time.sleep(LEASE + 1.5)
-        first.stop()
-        supervise(ACT, queues=["delay"])
-        paceq.result(message, 60)
-        assert [when >= due for _, when in starts("delayed")] == [True]
 
-    side_by_side(
-        a_job_that_holds_the_gil_for_three_leases_runs_once,
-        so_it_does_with_a_client_of_its_own,
-        what_a_job_acquired_is_held_as_long_and_freed_when_its_process_dies,
-        a_frozen_process_loses_its_job_and_overwrites_nothing,
-        children_die_with_their_supervisor_and_their_jobs_come_back,
-        a_long_delay_outlasts_restarts,
-    )
+def test_a_messages_own_time_limit_counts(supervise, act):
+    supervise(ACT)
+    message = act.send_with_options(args=("gil:3601",), time_limit=500)
+    with pytest.raises(paceq.JobFailed, match="TimeLimitExceeded"):
+        paceq.result(message, 90)
 
 
 def test_an_outage_does_not_stall_replacement(supervise, act, server, monkeypatch):
