@@ -21,14 +21,16 @@ from paceq.errors import EncodeError, StoreError
 from paceq.forks import stop_in_fork
 from paceq.store import PAGE, Store
 from paceq.store.connection.patience import BRIEF, Patience
+from paceq.store.constants import LEASE_TERM
+from paceq.store.constants import RENEWAL as RENEWAL
 from paceq.store.outgoing import Outgoing
 from paceq.store.records import Entry, Grant, Header, LimitSpec, Permit, Route, WorkerInfo
 
 log = logging.getLogger("paceq.worker")
 
-RENEWAL = 2.0  # of a lease that lasts 10 s
 _WARN_EVERY = 60.0  # seconds, while the store is full
-_FRESH = 5.0  # a job starts within this long of its claim, while its lease is surely live, or goes back
+# A job starts within this many seconds of its claim, while its lease is surely live, or goes back.
+_FRESH = LEASE_TERM / 2
 
 
 @dataclass(slots=True)

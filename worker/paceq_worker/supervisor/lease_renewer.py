@@ -18,7 +18,7 @@ from queue import SimpleQueue
 
 from paceq.errors import StoreError
 from paceq.store import Store
-from paceq.store.lease import RENEWAL
+from paceq.store.constants import RENEWAL
 from paceq.store.records import Cause
 from paceq_worker.supervisor.channel import Settings
 from paceq_worker.supervisor.messages import Done, Failed, Gone, Message, Release, Renew
