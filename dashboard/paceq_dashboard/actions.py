@@ -2,15 +2,19 @@
 
 from urllib.parse import parse_qsl
 
-from paceq import Batch, InvalidInput, Limit
-from paceq.inspection import Inspector, single
+from paceq import control
+from paceq.batches.handle import Batch
+from paceq.errors import InvalidInput
+from paceq.inspection import Inspector
+from paceq.limits.limit import Limit
 from paceq.units import plural
 
 _PAST = {"cancel": "Cancelled", "retry": "Queued", "delete": "Deleted", "pause": "Paused", "resume": "Resumed"}
 
 
 def perform(inspector: Inspector, form: dict[str, str]) -> str:
-    # A browser would rewrite the line breaks in a hidden field, so what an action is aimed at comes URL-encoded.
+    """Carry out a posted form. Its field `do` is `subject.verb`, such as `batch.cancel`."""
+    # The subject's name and key come URL-encoded in `target`, since a browser rewrites line breaks in a field.
     form = form | dict(parse_qsl(form.get("target", ""), keep_blank_values=True))
     subject, _, verb = form.get("do", "").partition(".")
     name, broker = form.get("name", ""), inspector.broker
@@ -25,7 +29,7 @@ def perform(inspector: Inspector, form: dict[str, str]) -> str:
         case "batch", "delete" if name:
             Batch(name, broker).delete()
         case "job", "cancel" | "retry" | "delete" if name:
-            if getattr(single, verb)(name, broker) is False:
+            if getattr(control, verb)(name, broker) is False:
                 raise InvalidInput(f"job {name} has changed state meanwhile, so there was nothing to {verb}")
         case "queue", "pause" | "resume" if name:
             broker.store.pause_queue(name, verb == "pause")

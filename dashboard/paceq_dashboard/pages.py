@@ -1,18 +1,18 @@
 """What each page reads. A page returns its template's name and that template's variables."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
-from paceq import NotFound
+from paceq.errors import NotFound
 from paceq.inspection import BatchStatus, History, Inspector
+from paceq.inspection.ids import split_item_id
 from paceq.units import parse_count, parse_duration
 from paceq_dashboard import figures
 
 Query = dict[str, str]
 Page = tuple[str, dict[str, Any]]
 
-_CHARTED_LIMITS = 6
+_CHARTED_LIMITS = 6  # The most limits that get charts on the page of all limits. Busy ones come first.
 
 
 def _history(inspector: Inspector, query: Query, **which: str) -> History:
@@ -34,8 +34,8 @@ def status(inspector: Inspector, query: Query) -> Page:
     found = inspector.find(query.get("id", "").strip())
     if isinstance(found, BatchStatus):
         return "batch", {"batch": found, "groups": inspector.failure_groups(found.id) if found.failed else []}
-    item = re.fullmatch(r"(.+):\d+", found.id)
-    return "single", {"job": found, "value": repr(found.value), "batch_id": item and item[1]}
+    item = split_item_id(found.id)
+    return "single", {"job": found, "value": repr(found.value), "batch_id": item and item[0]}
 
 
 def jobs(inspector: Inspector, query: Query) -> Page:
@@ -82,7 +82,7 @@ def failures(inspector: Inspector, query: Query) -> Page:
     return "failures", {"groups": groups, "page": page, "actor": actor}
 
 
-# Names and ids go in the query, since they may hold slashes or be "..".
+# The function of each path. Names and ids go in the query, since they may hold slashes or be "..".
 PAGES: dict[str, Callable[[Inspector, Query], Page]] = {
     "": overview,
     **{page.__name__: page for page in (batches, status, jobs, job, limits, limit, workers, failures)},

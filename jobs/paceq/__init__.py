@@ -39,7 +39,8 @@ from paceq.results import result
 if TYPE_CHECKING:
     from paceq import testing
     from paceq.aio import aresult, astatus
-    from paceq.inspection.single import cancel, delete, retry, status
+    from paceq.control import cancel, delete, retry
+    from paceq.inspection.single import status
     from paceq_worker.runs.api import run
     from paceq_worker.worker import Worker
 
@@ -83,9 +84,9 @@ __all__ = [
 
 # These names load on first use, to keep start-up quick. Each is given with the module that defines it.
 _LAZY = {
-    "cancel": "paceq.inspection.single",
-    "delete": "paceq.inspection.single",
-    "retry": "paceq.inspection.single",
+    "cancel": "paceq.control",
+    "delete": "paceq.control",
+    "retry": "paceq.control",
     "status": "paceq.inspection.single",
     "aresult": "paceq.aio",
     "astatus": "paceq.aio",

@@ -1,5 +1,6 @@
 """What became of a job, as users see it."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -27,3 +28,22 @@ class Outcome(msgspec.Struct, frozen=True):
     value: Any  # What the function returned, if it succeeded.
     error: Error | None  # None if it succeeded.
     attempts: int  # How many times the job was started.
+
+
+def kind_of(error: Error) -> tuple[str, str]:
+    """Return what failures with the same cause share: the error's type, and the line of the user's that raised it.
+
+    Whole messages cannot be compared, because they quote their items. If there is no such line, the start of the
+    message stands in for it, up to the first colon or quote, or to the end of a number such as an HTTP status.
+    """
+    return error.type, raised_at(error) or re.split(r"(?<=\d)\D|[:'\"]", error.message, maxsplit=1)[0]
+
+
+def raised_at(error: Error) -> str | None:
+    """Return the file and line where the user's code raised.
+
+    It is None for an error of paceq's own: one from converting arguments or a result, or from --http or --exec.
+    """
+    lines: list[str] = re.findall(r'^  File "(.*", line \d+)', error.traceback, re.MULTILINE)
+    is_ours = error.type in ("ArgumentError", "EncodeError") or any("/paceq_cli/" in line for line in lines)
+    return lines[-1] if lines and not is_ours else None

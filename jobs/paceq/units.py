@@ -87,6 +87,15 @@ def parse_count(count: Any, setting: str, least: int = 1) -> int:
     return int(count)
 
 
+def parse_size(size: str, setting: str, needs_unit: bool = False) -> int:
+    """Return the bytes in a size such as `500KB` or `1.5GB`, in units of 1,024. A bare number is bytes."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?(?:([kmg])i?)?b?", size.lower(), re.ASCII)
+    count = int(float(found[1]) * 1024 ** " kmg".index(found[2] or " ")) if found else 0
+    if not (found and count) or (needs_unit and not found[2]):
+        raise InvalidInput(f"{setting} {size!r} is not a size above zero; write it like 500KB, 10MB or 2GB")
+    return count
+
+
 def is_amount(value: Any) -> TypeGuard[float]:
     """Whether this is a finite number, and not negative."""
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value) and float(value) >= 0

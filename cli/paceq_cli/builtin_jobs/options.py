@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from paceq.errors import InvalidInput
+from paceq.units import parse_size
 from paceq.values.codec import MAX_BYTES
 from paceq_cli.builtin_jobs.exec.arguments import parse_command
 from paceq_cli.builtin_jobs.specs import MAX_RESPONSE, CommandSpec, HttpSpec, Spec
@@ -14,7 +15,7 @@ from paceq_cli.builtin_jobs.templates import Columns, Template, fields, parse
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # What HTTP allows in a method or in a header's name.
 _OPTIONS = (
     click.option("--http", metavar="URL_TEMPLATE", help="In place of JOB, request this URL: 'https://host/users/{}'."),
     click.option("--method", "-X", metavar="METHOD", help="The method for --http.  [default: GET; POST with --body]"),
@@ -52,7 +53,7 @@ def spec_from_options(
         raise InvalidInput("--http and --exec are two different jobs; give one of them")
     if http is None and (method is not None or headers or body is not None):
         raise InvalidInput("--method, --header and --body describe a request; add --http, or leave them out")
-    size = MAX_RESPONSE if max_response is None else _size(max_response)
+    size = MAX_RESPONSE if max_response is None else _max_response(max_response)
     if command is not None:
         return CommandSpec(parse_command(command, columns), size)
     if http is None:
@@ -60,6 +61,7 @@ def spec_from_options(
             raise InvalidInput("--max-response applies to --http and --exec; add one, or leave it out")
         return None
 
+    # This is imported here so that only --http pays for loading yarl.
     from paceq_cli.builtin_jobs.http.request import RequestTemplate
 
     if method is not None and not _TOKEN.fullmatch(method):
@@ -72,7 +74,7 @@ def spec_from_options(
         max_response=size,
         resend=bool(retries),
     )
-    RequestTemplate(spec)
+    RequestTemplate(spec)  # Building it checks the templates and the secrets, before any item runs.
     if not any(map(fields, (spec.url, spec.body or (), *(value for _, value in spec.headers)))):
         raise InvalidInput("--http would send the same request for every item; put {} or {column} where the item goes")
     return spec
@@ -88,11 +90,8 @@ def _header(text: str, columns: Columns) -> tuple[str, Template]:
     return name, parse(value.strip(), "header", f"--header {name}", columns)
 
 
-def _size(text: str) -> int:
-    match = re.fullmatch(r"([1-9]\d{0,11}) ?(?:([KMG])I?)?B?", text.upper())
-    if not match:
-        raise InvalidInput(f"--max-response {text!r} is not a size; write it like 500KB or 10MB")
-    size = int(match[1]) << 10 * " KMG".index(match[2] or " ")
+def _max_response(text: str) -> int:
+    size = parse_size(text, "--max-response")
     if size > MAX_BYTES:
         raise InvalidInput(f"--max-response {text!r} is more than a value can hold; the most is {MAX_BYTES >> 20}MB")
     return size

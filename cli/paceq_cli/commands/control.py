@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import click
 
-from paceq import InvalidInput, NotFound
-from paceq.errors import Expired
-from paceq.result_backend import missing
+from paceq.control import control_job
+from paceq.errors import InvalidInput, NotFound
+from paceq.inspection.ids import batch_or_job
 from paceq.store.records import Action
 from paceq.units import plural
 from paceq_cli.common import open_broker, store_options
@@ -64,7 +64,7 @@ def delete(id: str) -> None:
     if journal := find_journal(id):
         with journal:
             journal.lock()
-            with suppress(JournalError):  # one that cannot be read can still go; its batch expires
+            with suppress(JournalError):  # An unreadable journal can still be deleted, and its batch will expire.
                 journal.state = read_state(journal.path)
             if journal.state.queue:
                 drop_batch(journal, open_broker())
@@ -75,18 +75,13 @@ def delete(id: str) -> None:
 
 
 def _control(action: Action, id: str) -> tuple[str, int]:
-    """Returns what the action concerned, and how many."""
-    store = open_broker().store
-    try:
-        return "item", store.control_batch(action, id)
-    except NotFound as error:
-        found, changed = store.control_jobs(action, [id])
-        if found:
-            return "job", changed
-        for gone in (error, missing(id, store.namespace)):
-            if isinstance(gone, Expired):
-                raise gone from None
-        raise NotFound(f"no batch, run or job has the id {id!r}; `paceq status` lists the batches") from None
+    """Act on the batch or job with this id. Return "item" or "job", and how many of those were changed."""
+    broker = open_broker()
+    return batch_or_job(
+        lambda: ("item", broker.store.control_batch(action, id)),
+        lambda: ("job", control_job(action, id, broker)),
+        f"no batch, run or job has the id {id!r}; `paceq status` lists the batches",
+    )
 
 
 def _is_run(id: str) -> bool:

@@ -1,8 +1,7 @@
-"""`paceq worker`: the daemon."""
+"""`paceq worker`: runs a supervisor until it is signalled. Probes and the file watcher are imported only if used."""
 
 import logging
 import os
-import re
 import signal
 import sys
 from contextlib import ExitStack
@@ -11,14 +10,15 @@ import click
 
 from paceq import logs
 from paceq.errors import InvalidInput
-from paceq.units import parse_count, parse_duration
+from paceq.units import parse_count, parse_duration, parse_size
 from paceq_cli.common import Exit, store_options
-from paceq_worker.supervisor.parent import Settings, Supervisor
+from paceq_worker.supervisor.channel import Settings
+from paceq_worker.supervisor.parent import Supervisor
 
 log = logging.getLogger("paceq.worker")
 
-# A slot that waits on I/O costs a thread, made only when needed. A thread may also hold a database connection, and
-# one such process leaves half of the 100 that PostgreSQL allows by default.
+# The default slots per process. It can be high, since a slot's thread is made only when needed. But each thread may
+# hold a database connection, and 50 leaves half of the 100 that PostgreSQL allows by default.
 _SLOTS = 50
 
 
@@ -79,7 +79,7 @@ def worker(
             0 if shutdown_timeout in ("0", "0s") else parse_duration(shutdown_timeout, "--shutdown-timeout")
         ),
         max_jobs=None if max_jobs is None else parse_count(max_jobs, "--max-jobs"),
-        max_memory=None if max_memory is None else _parse_size(max_memory),
+        max_memory=None if max_memory is None else parse_size(max_memory, "--max-memory", needs_unit=True),
         log_level=log_level,
         log_json=log_format == "json",
         daemon=True,
@@ -92,7 +92,8 @@ def worker(
         supervisor.request_stop(kill=bool(stops))
         stops.append(number)
 
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if left ignored by our parent, children would vanish unseen
+    # If our own parent left SIGCHLD ignored, the exit statuses of children would be lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGHUP, lambda *_: supervisor.reload())
@@ -110,7 +111,8 @@ def worker(
             os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
             stack.callback(setup_file_watcher(os.path.abspath(folder)).stop)
         supervisor.start()
-        while not supervisor.wait(0.5):  # a signal that lands on another thread does not end a wait
+        # The wait is short, since a signal that lands on another thread does not end it.
+        while not supervisor.wait(0.5):
             pass
     if supervisor.error:
         raise supervisor.error
@@ -122,10 +124,3 @@ def _parse_queues(text: str) -> list[str]:
     if not all(names):
         raise InvalidInput(f"--queues {text!r} has an empty name; write it like default,emails")
     return names
-
-
-def _parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([kmg])i?b?", text.lower(), re.ASCII)
-    if not found or not (size := int(float(found[1]) * 1024 ** ("kmg".index(found[2]) + 1))):
-        raise InvalidInput(f"--max-memory {text!r} is not a size above zero; write it like 512MB or 2GB")
-    return size

@@ -1,4 +1,9 @@
-"""What the fleet is doing, and why jobs wait. Start at `Inspector`; `model` has what it returns."""
+"""What the fleet is doing, and why jobs wait. Start at `Inspector`; `model.py` has everything that it returns.
+
+`snapshot.py` reads the fleet as a whole, `single.py` one job or batch, `failures.py` what failed, and `history.py` the
+measures over time. `reasons.py` puts into words why jobs wait. All of them only read the store. The one exception is
+`Inspector.control_failed`; acting on a single job is in `paceq/control.py`.
+"""
 
 from paceq.inspection.inspector import Inspector
 from paceq.inspection.model import (
@@ -6,11 +11,11 @@ from paceq.inspection.model import (
     Backlog,
     BatchStatus,
     Bounds,
+    Declaration,
     FailedPage,
     Failure,
     FailureGroup,
     History,
-    Holder,
     JobProgress,
     JobStatus,
     Level,
@@ -30,11 +35,11 @@ __all__ = [
     "Backlog",
     "BatchStatus",
     "Bounds",
+    "Declaration",
     "FailedPage",
     "Failure",
     "FailureGroup",
     "History",
-    "Holder",
     "Inspector",
     "JobProgress",
     "JobStatus",

@@ -8,17 +8,20 @@ from paceq import values
 from paceq.errors import InvalidInput, NotFound
 from paceq.inspection.model import FailedPage, Failure, FailureGroup
 from paceq.logs import shortened
+from paceq.outcome import kind_of
 from paceq.store import Store, views
 from paceq.store.records import Finished
 from paceq.store.views import BatchView
 
-_STEP = 100
-_SAMPLED_JOBS, _SAMPLED_BATCHES = 500, 20
-_VARYING = re.compile(r"""'[^']*'|"[^"]*"|\w+://\S+|\b[\da-f-]{8,}\b|\d+""")
+_STEP = 100  # The most failures that one call reads.
+_SAMPLED_JOBS, _SAMPLED_BATCHES = 500, 20  # How many of the latest `sample` looks at.
 
 
 def _arguments(payload: bytes, single: bool) -> str:
-    """Never by Dramatiq's encoder, which may be pickle."""
+    """Return a short text of a single job's arguments, or of an item.
+
+    The payload is never given to Dramatiq's encoder, which may be pickle and so could run code.
+    """
     text = payload[:2000].decode(errors="replace")
     if single and len(payload) < 100_000:
         with suppress(ValueError, LookupError, TypeError, AttributeError):
@@ -37,6 +40,7 @@ def _failure(finished: Finished, batch: BatchView | None = None) -> Failure:
 
 
 def page(store: Store, actor: str | None, within: float | None, count: int, cursor: str | None) -> FailedPage:
+    """Return up to `count` single jobs that failed in the last `within` seconds, newest first."""
     if cursor is not None and not re.fullmatch(r"(?s)\d{1,12}(\.\d{1,20})? .*", cursor, re.ASCII):
         raise InvalidInput(f"cursor {cursor!r} is not one that a page of failed jobs gave")
     jobs: list[Failure] = []
@@ -48,7 +52,7 @@ def page(store: Store, actor: str | None, within: float | None, count: int, curs
 
 
 def ids(store: Store, actor: str | None, within: float | None) -> list[str]:
-    """In the order in which the jobs were sent, which is the order in which to run them again."""
+    """Return the ids of failed single jobs in the order of sending, which is the order in which to retry them."""
     sent: list[tuple[float, str]] = []
     cursor = None
     while True:
@@ -59,11 +63,13 @@ def ids(store: Store, actor: str | None, within: float | None) -> list[str]:
 
 
 def of_batch(store: Store, name: str) -> list[Failure]:
+    """Return a batch's first failures."""
     batch, found = views.batch(store, name, failures=_STEP)
     return [_failure(finished, batch) for finished in found]
 
 
 def sample(store: Store) -> list[Failure]:
+    """Return the latest failed single jobs, and the first failures of the latest batches that have any."""
     found = page(store, None, None, _SAMPLED_JOBS, None).jobs
     for batch in views.latest_batches(store, "failing", _SAMPLED_BATCHES)[0]:
         with suppress(NotFound):
@@ -72,9 +78,10 @@ def sample(store: Store) -> list[Failure]:
 
 
 def grouped(failures: list[Failure]) -> list[FailureGroup]:
+    """Group failures by their job and their kind of error, largest group first."""
     groups = defaultdict(list)
     for each in failures:
-        groups[each.actor, each.error.type, _VARYING.sub("#", each.error.message[:300])].append(each)
+        groups[each.actor, *kind_of(each.error)].append(each)
     return [
         FailureGroup(
             actor, kind, same[0].error.message, len(same), same[:5], sorted({f.batch for f in same if f.batch})

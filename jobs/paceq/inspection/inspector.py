@@ -3,8 +3,8 @@
 from typing import Literal
 
 from paceq.broker import Broker, current_broker
-from paceq.errors import Expired, NotFound
 from paceq.inspection import failures, history, model, single
+from paceq.inspection.ids import batch_or_job
 from paceq.inspection.snapshot import Snapshot
 from paceq.store import views
 from paceq.units import parse_count, parse_duration
@@ -25,18 +25,18 @@ class Inspector:
 
     def overview(self, ended: int = 5) -> model.Overview:
         """Everything at once, with the `ended` batches that ended last."""
-        look = Snapshot(self._store)
-        now = look.fleet.now
-        batches, earlier = look.batches(ended)
+        snapshot = Snapshot(self._store)
+        now = snapshot.fleet.now
+        batches, earlier = snapshot.batches(ended)
         return model.Overview(
             store=self._describe_store(now),
             batches=batches,
             ended_batches=earlier + sum(batch.ended is not None for batch in batches),
-            queues=look.queues(),
-            jobs=look.jobs(),
-            limits=look.limits(),
-            workers=look.workers(),
-            failed=look.fleet.failed,
+            queues=snapshot.queues(),
+            jobs=snapshot.jobs(),
+            limits=snapshot.limits(),
+            workers=snapshot.workers(),
+            failed=snapshot.fleet.failed,
             recent=history.recent(self._store, now, [history.FLEET])[history.FLEET],
         )
 
@@ -58,7 +58,10 @@ class Inspector:
         return Snapshot(self._store).jobs()
 
     def limits(self) -> list[model.LimitStatus]:
-        """A job or batch with no limit has one with no bound, named after it, for refusals and operators to act on."""
+        """Every limit in use.
+
+        A job or batch that declares none gets one with no bound, named after it, for refusals and operators to act on.
+        """
         return Snapshot(self._store).limits()
 
     def workers(self) -> list[model.WorkerStatus]:
@@ -72,16 +75,7 @@ class Inspector:
 
     def find(self, id: str) -> model.BatchStatus | model.JobStatus:
         """The batch, single job or item that has this id."""
-        try:
-            return self.batch(id)
-        except NotFound as no_batch:
-            try:
-                return self.job(id)
-            except Expired:
-                raise
-            except NotFound:
-                unknown = NotFound(f"no batch or job has the id {id!r}")
-                raise (no_batch if isinstance(no_batch, Expired) else unknown) from None
+        return batch_or_job(lambda: self.batch(id), lambda: self.job(id), f"no batch or job has the id {id!r}")
 
     def failed(
         self, actor: str | None = None, since: float | str | None = None, count: int = 50, cursor: str | None = None
@@ -106,6 +100,7 @@ class Inspector:
         return history.history(self._store, history.name_of(job, limit), parse_duration(seconds, "seconds"))
 
     def totals(self) -> model.Totals:
+        """Counts that only grow, by job and by limit."""
         return model.Totals(history.totals(self._store, "job"), history.totals(self._store, "limit"))
 
 

@@ -1,6 +1,6 @@
-"""What an inspection returns. Durations are seconds, and moments are Unix times by the store's clock.
+"""What an inspection returns. Durations are in seconds, and moments are Unix times by the store's clock.
 
-Names, keys, items and errors are users' text, as it came: whoever shows them must escape them.
+Names, keys, items and errors are users' own text, unchanged, so whoever shows them must escape them.
 """
 
 from typing import Any, Literal
@@ -9,44 +9,45 @@ from msgspec import Struct, field
 
 from paceq.outcome import Error
 
+# What a job can wait for, most important first.
 Kind = Literal[
-    "stopped",  # after too many failures
-    "cancelled",
-    "incomplete",  # its submit died
-    "paused",
-    "no_worker",
-    "throttled",
-    "concurrency",
-    "rate",
-    "key",  # a key is at its concurrency
-    "slots",
-    "alone",  # suspected of killing its process
-    "memory",  # the store is full
-    "delayed",
-    "input",
-    "ready",  # nothing is in the way
+    "stopped",  # Its batch stopped after too many failures.
+    "cancelled",  # It was cancelled, and has not stopped yet.
+    "incomplete",  # The process that was submitting its batch died.
+    "paused",  # Its queue, limit or key is paused.
+    "no_worker",  # No live worker serves it.
+    "throttled",  # The service refused a call, so its limit is holding back.
+    "concurrency",  # A limit has no free slot.
+    "rate",  # A limit's rate is used up.
+    "key",  # Its key has no free slot.
+    "slots",  # Every worker that serves it is full.
+    "alone",  # It is suspected of killing its process, and needs an empty one.
+    "memory",  # The store is full.
+    "delayed",  # It is not due yet.
+    "input",  # Its batch's producer has sent no more items.
+    "ready",  # Nothing is in the way.
 ]
 
 
 class Reason(Struct, frozen=True):
-    """One thing that jobs wait for, and what would change it. `until` is when it ends by itself."""
+    """One thing that jobs wait for."""
 
     kind: Kind
     text: str
-    remedy: str = ""
-    limit: str | None = None
-    key: str | None = None
-    until: float | None = None
+    remedy: str = ""  # What would end the wait. It is empty if there is nothing to do.
+    limit: str | None = None  # The limit that holds the jobs, if one does.
+    key: str | None = None  # The key that is held, or None if the whole limit is.
+    until: float | None = None  # When the wait ends by itself, or None if that is not known.
 
     def __str__(self) -> str:
         return f"{self.text}; {self.remedy}" if self.remedy else self.text
 
 
 class Explained(Struct, kw_only=True):
-    """`reasons` come weightiest first, and `waiting_for` is the first in words, or None if nothing waits."""
+    """Something that can say why its jobs wait."""
 
-    reasons: list[Reason] = []
-    waiting_for: str | None = None
+    reasons: list[Reason] = []  # The most important comes first.
+    waiting_for: str | None = None  # The first reason in words, or None if nothing waits.
 
     def __post_init__(self) -> None:
         self.waiting_for = str(self.reasons[0]) if self.reasons else None
@@ -68,27 +69,28 @@ class Measures(Struct):
     start: float = 0
     seconds: float = 0
     succeeded: int = 0
-    failed: int = 0  # for good
+    failed: int = 0  # Jobs that will not be tried again.
     cancelled: int = 0
-    errors: int = 0  # attempts that raised, whether retried or not, and jobs that the store failed
-    retries: int = 0
+    errors: int = 0  # Attempts that raised, retried or not, and jobs that the store failed.
+    retries: int = 0  # Attempts after which another was scheduled.
     timeouts: int = 0
-    refusals: int = 0
-    throughput: float = 0  # successes a second
-    running: float = 0  # at once, on average
-    spent: float = 0  # starts a second, or cost for a limit that has costs
-    waited: Times = field(default_factory=Times)  # from being due to the first attempt
-    ran: Times = field(default_factory=Times)
-    concurrency_bound: float | None = None  # for a limit: its bounds then, which are each key's if it has keys
-    rate_bound: float | None = None  # a second, like `spent`
+    refusals: int = 0  # Calls that the service refused as too many.
+    throughput: float = 0  # Successes per second.
+    running: float = 0  # How many jobs ran at once, on average.
+    spent: float = 0  # Starts per second, or cost per second for a limit that has costs.
+    waited: Times = field(default_factory=Times)  # The time from being due to the first attempt.
+    ran: Times = field(default_factory=Times)  # The time that attempts took.
+    # A limit's concurrency at the time, per key if it has keys. None if it had none.
+    concurrency_bound: float | None = None
+    rate_bound: float | None = None  # Likewise its rate, in the unit of `spent`.
 
 
 class Level(Struct):
     """How the work went during the `seconds` in which about `concurrency` jobs ran at once."""
 
     concurrency: float
-    throughput: float
-    p50: float | None
+    throughput: float  # Successes per second.
+    p50: float | None  # The median time that an attempt took.
     p95: float | None
     seconds: float
 
@@ -110,15 +112,17 @@ class Totals(Struct):
 
 
 class Backlog(Explained, kw_only=True):
-    """Unfinished jobs, batches' items included. `oldest` is an age, taken from a sample if there are many keys."""
+    """Counts of unfinished jobs, the items of batches included."""
 
-    waiting: int = 0
-    delayed: int = 0
+    waiting: int = 0  # Jobs that are due and have not started.
+    delayed: int = 0  # Jobs and retries that are not due yet.
     running: int = 0
-    oldest: float | None = None
+    oldest: float | None = None  # The longest wait so far, from a sample if there are many keys. None if none waits.
 
 
 class QueueStatus(Backlog):
+    """One queue. `workers` counts the live processes that serve it."""
+
     name: str
     paused: bool
     workers: int
@@ -133,26 +137,26 @@ class ActorStatus(Backlog):
 
 
 class BatchStatus(Backlog):
-    """`total` still grows until the batch is `sealed`. `eta` is the seconds left for those, if that can be told."""
+    """One batch, with its items counted by state."""
 
     id: str
     actor: str
     queue: str
     state: Literal["waiting", "running", "succeeded", "failed", "stopped", "cancelled", "incomplete"]
-    total: int
+    total: int  # The items submitted so far.
     succeeded: int
     failed: int
     cancelled: int
-    sealed: bool
-    streamed: bool  # it belongs to a run or a map
+    sealed: bool  # Every item has been submitted, so `total` is final.
+    streamed: bool  # It belongs to a run or a map, which collects its outcomes itself.
     created: float
-    ended: float | None
-    throughput: float | None
-    eta: float | None
+    ended: float | None  # It is None while the batch is unfinished.
+    throughput: float | None  # Outcomes per second, or None if there are too few to tell.
+    eta: float | None  # The time left for the items so far, or None if it cannot be told.
 
 
 class Bounds(Struct):
-    """A limit's numbers. `rate` is `count` in any `period`, as a user writes it."""
+    """A limit's numbers, each None if it is not set. `rate` is `count` per `period`, as a user writes it."""
 
     rate: str | None = None
     count: float | None = None
@@ -171,12 +175,12 @@ class Bounds(Struct):
         return ", ".join(part for part in parts if part) or "no bound"
 
 
-class Holder(Struct):
-    """Who declares a limit with these `bounds`, and whether they count. `who` is one example, in words."""
+class Declaration(Struct):
+    """One of several ways in which a limit is declared."""
 
     bounds: Bounds
-    who: str
-    counts: bool
+    who: str  # One of those that declare it so, in words.
+    counts: bool  # Whether it is among the declarations of which the strictest holds.
 
     def __str__(self) -> str:
         if self.counts:
@@ -185,27 +189,29 @@ class Holder(Struct):
 
 
 class LimitStatus(Backlog):
+    """One limit, and the jobs that are under it."""
+
     name: str
-    bounds: Bounds  # in force; each key's, if `keyed`
-    source: Literal["code", "override"]
-    declared: list[Bounds]  # the declarations that count, of which the strictest holds. Empty: perhaps a typo
-    holders: list[Holder]  # of every declaration, if there are several
-    override: Bounds | None
+    bounds: Bounds  # The numbers in force. If `keyed`, each key has them.
+    source: Literal["code", "override"]  # Whether those come from the code or from an operator.
+    declared: list[Bounds]  # The declarations that count. If there is none, the name may be a typo.
+    holders: list[Declaration]  # Every declaration, if there are several.
+    override: Bounds | None  # What an operator has set, or None.
     keyed: bool
-    used: float | None  # of `bounds.count`, in the window that ends now; None without a rate, or with keys
-    learned_rate: float | None  # a second, while refusals keep it below the declared one
-    auto_level: int | None
-    throttled_until: float | None
-    key_overrides: dict[str, Bounds]  # at most 50 of `key_override_count`
-    key_override_count: int
-    blocked_keys: list[Reason]  # a sample
-    recent: Measures
+    used: float | None  # How much of `bounds.count` the last period used. None with keys, or with no rate.
+    learned_rate: float | None  # The rate per second, while refusals keep it below the declared one.
+    auto_level: int | None  # The concurrency that "auto" has found. None with keys, or with no "auto".
+    throttled_until: float | None  # The end of the pause that a refusal caused, or None.
+    key_overrides: dict[str, Bounds]  # Up to 50 of the keys that have numbers of their own.
+    key_override_count: int  # How many such keys there are.
+    blocked_keys: list[Reason]  # A sample of the keys that are held back.
+    recent: Measures  # The last minute.
 
 
 class WorkerStatus(Struct):
-    """One process. `memory` is bytes, `cpu` a share of one core, and `loop_lag` None if it has no event loop."""
+    """One worker process. The last three fields are None until its first report."""
 
-    id: str
+    id: str  # The id of its lease.
     host: str
     pid: int
     slots: int
@@ -213,32 +219,34 @@ class WorkerStatus(Struct):
     queues: list[str]
     actors: list[str]
     started: float
-    heard: float
-    alive: bool
-    memory: int | None
-    cpu: float | None
-    loop_lag: float | None
+    heard: float  # When its lease was last renewed.
+    alive: bool  # False once its lease has run out.
+    memory: int | None  # Resident memory, in bytes.
+    cpu: float | None  # The share of one core that it uses.
+    loop_lag: float | None  # How long its event loop takes to answer, or None if it has no loop.
 
 
 class StoreStatus(Struct):
-    location: str  # with no password
+    location: str  # The store's address, with no password.
     namespace: str
     time: float
 
 
 class Overview(Struct):
     store: StoreStatus
-    batches: list[BatchStatus]  # every unfinished one, oldest first, then those that ended last
-    ended_batches: int  # shown or not
+    batches: list[BatchStatus]  # Every unfinished batch, oldest first, and then those that ended last.
+    ended_batches: int  # How many have ended, whether they are in `batches` or not.
     queues: list[QueueStatus]
     jobs: list[ActorStatus]
     limits: list[LimitStatus]
     workers: list[WorkerStatus]
-    failed: int  # single jobs
-    recent: Measures  # the whole fleet's last minute
+    failed: int  # How many single jobs have failed.
+    recent: Measures  # The whole fleet's last minute.
 
 
 class JobProgress(Struct):
+    """What a running job last reported. `total` is None if it gave none."""
+
     done: float
     total: float | None = None
 
@@ -250,12 +258,12 @@ class JobStatus(Explained):
     actor: str
     queue: str
     state: Literal["waiting", "delayed", "running", "pending", "succeeded", "failed", "cancelled"]
-    attempts: int = 0  # counting one that is running
+    attempts: int = 0  # It includes the one that is running.
     value: Any = None
     error: Error | None = None
     progress: JobProgress | None = None
-    ahead: int | None = None  # while it waits: how many with the same limits and keys are before it
-    ended: float | None = None
+    ahead: int | None = None  # While it waits: how many jobs with the same limits and keys are before it.
+    ended: float | None = None  # It is None for an unfinished job, and for an item.
 
 
 class Failure(Struct):
@@ -279,11 +287,11 @@ class FailedPage(Struct):
 
 
 class FailureGroup(Struct):
-    """Failures of one job whose errors differ only in numbers and quoted text. `count` is of those sampled."""
+    """Failures of one job that are of the same kind, as `paceq.outcome.kind_of` tells."""
 
     actor: str
     type: str
-    message: str
-    count: int
-    examples: list[Failure]
-    batches: list[str]
+    message: str  # The message of the first example.
+    count: int  # How many of the sampled failures are in the group.
+    examples: list[Failure]  # Up to five of them.
+    batches: list[str]  # The batches that any of them are in.

@@ -1,4 +1,9 @@
-"""From what the store holds to why jobs wait, in words."""
+"""Puts into words why jobs wait.
+
+A job can be held at three levels: by its route (a paused queue, or no worker), by a bucket of one of its limits, or by
+its batch. Each has a function here that gives a `Reason`. `Fleet.of_group` collects them for a lane group, and `ranked`
+orders them and drops repeats.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,23 +17,23 @@ from paceq.store import Store, views
 from paceq.store.views import BatchView, BucketState, Lane, LaneGroup, WorkerView
 from paceq.units import format_duration, format_rate, plural
 
-_WEIGHT = {kind: place for place, kind in enumerate(get_args(Kind))}
+_RANK = {kind: rank for rank, kind in enumerate(get_args(Kind))}
 _READY = Reason("ready", "nothing is in the way, and a worker is about to claim it")
 _MEMORY = Reason("memory", "the store is out of memory", "collect or delete finished batches, or raise maxmemory")
 
 
 def learned_rate(gap: float | None, count: float | None, period: float | None) -> float | None:
-    """The rate in force, a second, if refusals have put it below the declared one."""
+    """Return the rate per second that `gap` seconds between starts give, if that is below the declared rate."""
     return 1 / gap if gap and not (count and period and gap <= 1.001 * period / count) else None
 
 
 def ranked(reasons: Iterable[Reason]) -> list[Reason]:
-    """Weightiest first, with one key standing for all of a limit's that wait for the same."""
+    """Put the most important first. Of a limit's keys that wait for the same thing, only one is kept."""
     distinct: dict[tuple[str, str], Reason] = {}
-    for reason in sorted(reasons, key=lambda each: (_WEIGHT[each.kind], each.until or 0, each.key or "")):
+    for reason in sorted(reasons, key=lambda each: (_RANK[each.kind], each.until or 0, each.key or "")):
         distinct.setdefault((reason.kind, reason.limit or ("" if reason.kind == "delayed" else reason.text)), reason)
     # Of two spent rates, the one that opens later is the one that binds.
-    return sorted(distinct.values(), key=lambda each: (_WEIGHT[each.kind], -(each.until or 0)))
+    return sorted(distinct.values(), key=lambda each: (_RANK[each.kind], -(each.until or 0)))
 
 
 class Fleet:
@@ -39,17 +44,19 @@ class Fleet:
         self.now, self.paused, self.failed = scanned.now, scanned.paused, scanned.failed
         self._out_of_memory = scanned.out_of_memory
         self.workers = [worker for worker in found if not worker.private]
-        self.private = {worker.queues[0] for worker in found if worker.private}  # of `Limit.acquire`
+        # The queues that serve `Limit.acquire`, which users never see.
+        self.private = {worker.queues[0] for worker in found if worker.private}
         self.live = [worker for worker in self.workers if worker.alive]
         self._serving: dict[tuple[str, str], list[WorkerView]] = {}
 
     def serving(self, queue: str, actor: str) -> list[WorkerView]:
+        """Return the live workers that would run this job from this queue."""
         if (queue, actor) not in self._serving:
             self._serving[queue, actor] = [each for each in self.live if queue in each.queues and actor in each.actors]
         return self._serving[queue, actor]
 
     def of_group(self, group: LaneGroup, lanes: list[Lane], waiting: int, delayed: int) -> list[Reason]:
-        """Why so many jobs of a group do not run. `lanes` are some of those that they are in."""
+        """Return why a group's `waiting` and `delayed` jobs do not run. `lanes` are a sample of their lanes."""
         reasons = list(self.of_route(group.queue, group.actor))
         if delayed and (not waiting or not reasons):
             reasons.append(self.delayed(min((lane.due for lane in lanes if lane.due), default=None)))
@@ -57,13 +64,13 @@ class Fleet:
             return reasons if delayed else [each for each in reasons if each.kind == "no_worker"]
 
         held = [reason for lane in lanes for bucket in lane.buckets if (reason := self.of_bucket(bucket))]
-        if not group.turns and not held:  # its lanes are all parked, and the sample missed them
+        if not group.turns and not held:  # All its lanes are held by their keys, and the sample missed them.
             names = ", ".join(repr(spec.name) for spec in group.limits if spec.keyed)
             held.append(Reason("key", f"every key that has jobs is held by limit {names}", "see `paceq limit list`"))
         workers = self.serving(group.queue, group.actor)
         if workers and all(worker.running >= worker.slots for worker in workers):
             slots = sum(worker.slots for worker in workers)
-            # While slots are what is short, a rate is spent only for the instant after each start.
+            # When workers are the bottleneck, a rate that is spent for just a moment is not the reason.
             held = [each for each in held if each.kind != "rate" or (each.until or 0) > self.now + 1]
             text = f"every slot is busy ({slots:,} of {slots:,}, in {plural(len(workers), 'worker')})"
             held.append(Reason("slots", text, "add workers, or raise their --concurrency"))
@@ -73,6 +80,7 @@ class Fleet:
         return reasons + held if in_the_way else [_MEMORY if self._out_of_memory else _READY]
 
     def of_route(self, queue: str, actor: str) -> Iterator[Reason]:
+        """Yield what holds every job of this queue and name: a pause, or the lack of a worker."""
         if queue in self.paused:
             yield Reason("paused", f"queue {queue!r} is paused", f"run `paceq queue resume {quote(queue)}`")
         if self.serving(queue, actor):
@@ -88,6 +96,7 @@ class Fleet:
             yield Reason("no_worker", text, "start `paceq worker` on the code that declares it")
 
     def of_bucket(self, bucket: BucketState) -> Reason | None:
+        """Return why this bucket lets no job start, or None if it has room."""
         name, key = bucket.limit, bucket.key
         subject, target = f"limit {name!r}", quote(name)
         if key is not None and (bucket.key_paused or not bucket.paused):
@@ -120,13 +129,13 @@ class Fleet:
 
     def _moment(self, time: float) -> str:
         ahead = time - self.now
-        # A delay can be any number, and a date cannot.
+        # A delay can be any number, so it is capped at what a date can hold.
         moment = datetime.fromtimestamp(min(time, 2**37), UTC)
         return f"{moment:{'%H:%M:%S' if ahead < 43200 else '%Y-%m-%d %H:%M'}} UTC, in {format_duration(ahead)}"
 
 
 def of_batch(batch: BatchView) -> Reason | None:
-    """What holds a batch as a whole."""
+    """Return what holds a batch as a whole, if anything does."""
     again = "run it again with --resume" if batch.streamed else f"run `paceq retry {quote(batch.name)}`"
     if batch.stopped == "failures":
         rule = f"{batch.max_streak:,} in a row" if batch.max_streak else f"--max-failures is {batch.max_failures}"

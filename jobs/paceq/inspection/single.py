@@ -1,23 +1,15 @@
-"""One job, by its id: what became of it, and acting on it."""
+"""The status of one job or one batch, by its id."""
 
-import re
-
-from paceq import values
 from paceq.broker import Broker, current_broker
-from paceq.errors import Expired, InvalidInput, NotFound
+from paceq.errors import Expired, NotFound
+from paceq.inspection.ids import checked_id, split_item_id
 from paceq.inspection.model import BatchStatus, JobProgress, JobStatus, Reason
 from paceq.inspection.reasons import Fleet, ranked
 from paceq.inspection.snapshot import batch_status
 from paceq.result_backend import missing, value_of
 from paceq.store import views
-from paceq.store.records import Action, Finished
+from paceq.store.records import Finished
 from paceq.store.views import BatchView, JobView
-
-
-def _checked(id: str) -> str:
-    if not isinstance(id, str):
-        raise InvalidInput(f"a job's id is text, such as message.message_id, and not a {type(id).__name__}")
-    return values.encodable(id)
 
 
 def status(id: str, broker: Broker | None = None) -> JobStatus:
@@ -29,15 +21,16 @@ def status(id: str, broker: Broker | None = None) -> JobStatus:
 
     Raises `NotFound` for an unknown id, and its subclass `Expired` once the outcome is no longer kept.
     """
-    broker, id = broker or current_broker(), _checked(id)
+    broker, id = broker or current_broker(), checked_id(id)
     view, outcomes = views.job(broker.store, id)
     if outcomes:
         return _finished(broker, id, outcomes[0])
     if view.group:
         return unfinished(broker, id, view)
-    if item := re.fullmatch(r"(.+):(\d{1,15})", id, re.ASCII):
+    if item := split_item_id(id):
+        name, index = item
         try:
-            batch, outcomes = views.batch(broker.store, item[1], int(item[2]))
+            batch, outcomes = views.batch(broker.store, name, index)
         except Expired:
             raise
         except NotFound:
@@ -46,12 +39,13 @@ def status(id: str, broker: Broker | None = None) -> JobStatus:
             return _finished(broker, id, outcomes[0], batch)
         if batch.streamed:
             raise NotFound(f"batch {batch.name!r} belongs to a run or a map, which collects its results itself")
-        if int(item[2]) < batch.total:
+        if index < batch.total:
             return JobStatus(id, batch.actor, batch.queue, "pending", reasons=explained(broker, batch).reasons)
     raise missing(id, broker.store.namespace)
 
 
 def explained(broker: Broker, batch: BatchView) -> BatchStatus:
+    """Return a batch's status, with the reasons why its items wait."""
     fleet = Fleet(broker.store)
     sample = views.sample(broker.store, owners=[] if batch.ended else [batch.id])
     return batch_status(batch, fleet, sample.lanes, {group.id: group for group in sample.groups})
@@ -66,6 +60,7 @@ def _finished(broker: Broker, id: str, finished: Finished, batch: BatchView | No
 
 
 def unfinished(broker: Broker, id: str, view: JobView) -> JobStatus:
+    """Return the status of a single job that is running, delayed or waiting."""
     group = view.group
     assert group and view.lane
     progress = JobProgress(*view.progress) if view.progress else None  # type: ignore[arg-type]
@@ -83,26 +78,3 @@ def unfinished(broker: Broker, id: str, view: JobView) -> JobStatus:
     return JobStatus(
         id, group.actor, group.queue, "waiting", view.attempts, progress=progress, ahead=view.ahead, reasons=reasons
     )
-
-
-def _control(action: Action, id: str, broker: Broker | None) -> bool:
-    store = (broker or current_broker()).store
-    found, changed = store.control_jobs(action, [_checked(id)])
-    if not found:
-        raise missing(id, store.namespace)
-    return bool(changed)
-
-
-def cancel(id: str, broker: Broker | None = None) -> bool:
-    """Stop a single job: one that waits never starts, and one that runs is interrupted. False if it had ended."""
-    return _control("cancel", id, broker)
-
-
-def retry(id: str, broker: Broker | None = None) -> bool:
-    """Queue a single job that failed or was cancelled again, with all its attempts. False in any other state."""
-    return _control("retry", id, broker)
-
-
-def delete(id: str, broker: Broker | None = None) -> None:
-    """Cancel a single job if it is unfinished, and drop its outcome."""
-    _control("delete", id, broker)

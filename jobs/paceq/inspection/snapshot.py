@@ -1,4 +1,9 @@
-"""One look at the fleet. Each part is read when it is first needed, and none costs more as more jobs wait."""
+"""One look at the whole fleet.
+
+The store keeps counts per lane group, so backlogs are sums of those. Ages and reasons come from a sample of lanes of
+bounded size. So no part costs more as more jobs wait. Each part is read when it is first needed, and the parts are not
+read at the same instant.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -10,7 +15,7 @@ from paceq.inspection.model import (
     ActorStatus,
     BatchStatus,
     Bounds,
-    Holder,
+    Declaration,
     LimitStatus,
     Measures,
     QueueStatus,
@@ -24,7 +29,8 @@ from paceq.store.records import Numbers
 from paceq.store.views import BatchView, Lane, LaneGroup, LimitView, Sample
 from paceq.units import format_rate
 
-_BLOCKED_KEYS = 10
+_BLOCKED_KEYS = 10  # The most held keys that are listed per limit.
+# How to describe each kind of declarer.
 _HOLDERS = {
     "worker": "worker {}",
     "acquire": "acquire() in process {}",
@@ -48,7 +54,7 @@ def _bounds(numbers: Numbers | None) -> Bounds:
 
 
 def _pace(batch: BatchView, fleet: Fleet) -> float | None:
-    """Outcomes a second: as workers saw it of late, or the batch's average if it is young or slow."""
+    """Return outcomes per second: what workers saw lately, or the batch's average if it is young or slow."""
     if not batch.started:
         return None
     age = (batch.ended or fleet.now) - batch.started
@@ -60,7 +66,7 @@ def _pace(batch: BatchView, fleet: Fleet) -> float | None:
 
 
 def batch_status(batch: BatchView, fleet: Fleet, lanes: list[Lane], groups: dict[str, LaneGroup]) -> BatchStatus:
-    """`lanes` are a sample of the batch's own."""
+    """Work out a batch's state, pace and reasons. `lanes` are a sample of the batch's own."""
     reasons = [whole] if (whole := of_batch(batch)) else []
     if not batch.stopped and not batch.ended:
         for group_id in {lane.group for lane in lanes}:
@@ -113,7 +119,7 @@ class Snapshot:
 
     @cached_property
     def _lanes(self) -> dict[str | None, list[Lane]]:
-        """By group, and by batch."""
+        """The sampled lanes, each listed under the id of its group and under that of its batch."""
         lanes = defaultdict(list)
         for lane in self._sample.lanes:
             lanes[lane.batch].append(lane)
@@ -128,6 +134,7 @@ class Snapshot:
         }
 
     def _groups_by(self, field: str) -> dict[str, list[LaneGroup]]:
+        """Return the lane groups by "queue" or by "actor", without those that serve `Limit.acquire`."""
         grouped = defaultdict(list)
         for group in self._groups.values():
             if group.queue not in self.fleet.private:
@@ -135,6 +142,7 @@ class Snapshot:
         return grouped
 
     def _backlog(self, groups: list[LaneGroup]) -> dict[str, Any]:
+        """Return the fields of a `Backlog` for these groups together."""
         return {
             **{state: sum(getattr(group, state) for group in groups) for state in ("waiting", "delayed", "running")},
             "oldest": _oldest((lane for group in groups for lane in self._lanes[group.id]), self.fleet.now),
@@ -142,10 +150,11 @@ class Snapshot:
         }
 
     def batches(self, ended: int) -> tuple[list[BatchStatus], int]:
-        """Also returns how many ended earlier than those."""
+        """Return the unfinished batches and the `ended` that ended last, and how many ended before those."""
         groups = {group.id: group for group in self._sample.groups}
         latest, earlier = views.latest_batches(self.store, "ended", ended)
-        found = {batch.id: batch for batch in self._unfinished + latest}  # one may have ended between the two reads
+        # A batch that ended between the two reads is in both, and is listed once.
+        found = {batch.id: batch for batch in self._unfinished + latest}
         return [batch_status(batch, self.fleet, self._lanes[id], groups) for id, batch in found.items()], earlier
 
     def queues(self) -> list[QueueStatus]:
@@ -172,7 +181,7 @@ class Snapshot:
             named.update(named_limits([spec.name for spec in group.limits], group.actor))
             for spec in group.limits:
                 groups[spec.name].append(group)
-        # The name that a job has beside its other limits is shown only once something is set on it.
+        # A job with named limits also has a limit named after itself, which is shown only once it has numbers.
         bare = groups.keys() - named
         found = [view for view in views.limits(self.store) if view.numbers or view.key_count or view.name not in bare]
         found.sort(key=lambda view: view.name)
@@ -188,7 +197,7 @@ class Snapshot:
         backlog = self._backlog(groups)
         backlog["reasons"] = [reason for reason in backlog["reasons"] if reason.limit == view.name]
         holders = [
-            Holder(_bounds(spec), _HOLDERS[holder.kind].format(holder.who), holder.counts)
+            Declaration(_bounds(spec), _HOLDERS[holder.kind].format(holder.who), holder.counts)
             for spec, holder in zip(view.declared, view.holders, strict=False)
         ]
         return LimitStatus(

@@ -1,17 +1,15 @@
 """Counts outcomes, and groups failures by their kind, in memory that does not grow with the run."""
 
-import re
 from dataclasses import dataclass, field
 
 from paceq.batches.rows import Row
 from paceq.logs import printable
-from paceq.outcome import CANCELLED, Error
+from paceq.outcome import CANCELLED, Error, kind_of, raised_at
 from paceq.units import format_duration
 
 _KINDS_KEPT = 100
 _KINDS_SHOWN = 5
 _EXAMPLES = 5
-_CONVERSIONS = ("ArgumentError", "EncodeError")  # raised by paceq, before and after the function
 
 
 @dataclass
@@ -65,8 +63,7 @@ class Tally:
             self.cancelled += 1
             return
         self.failed += 1
-        # Messages quote their item. Without a line of the user's to go by, the words up to a status number serve.
-        key = error.type, _place_of(error) or re.split(r"(?<=\d)\D|[:'\"]", error.message, maxsplit=1)[0]
+        key = kind_of(error)
         if key not in self._kinds and len(self._kinds) < _KINDS_KEPT:
             self._kinds[key] = _Kind(error)
         if kind := self._kinds.get(key):
@@ -78,12 +75,5 @@ class Tally:
 
 def detail_of(error: Error) -> list[str]:
     """Indented lines: the traceback if the user's code raised, and otherwise the message."""
-    detail = error.traceback if _place_of(error) else error.message
+    detail = error.traceback if raised_at(error) else error.message
     return [f"  {line}" for line in detail.expandtabs().splitlines()[-30:]]
-
-
-def _place_of(error: Error) -> str | None:
-    """Where the user's code raised. paceq's own insides, and what --http and --exec call, are of no interest."""
-    places: list[str] = re.findall(r'^  File "(.*", line \d+)', error.traceback, re.MULTILINE)
-    is_ours = error.type in _CONVERSIONS or any("/paceq_cli/" in place for place in places)
-    return places[-1] if places and not is_ours else None
