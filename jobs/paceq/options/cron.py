@@ -1,8 +1,11 @@
-"""When a cron schedule is due."""
+"""When a cron schedule is due.
 
-import bisect
+cronsim finds the times on the clock's face that match an expression, and `zoneinfo` says when the clock shows each.
+cronsim is not given the time zone itself, because it would then miss or repeat runs as clocks change: with six fields,
+where clocks move by half an hour, and where they skip midnight.
+"""
+
 import math
-import time
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -15,8 +18,6 @@ _SHORTHANDS = {
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
 }
-_EPOCH = datetime(1970, 1, 1)
-_DAY = 86400
 
 
 class Cron:
@@ -31,7 +32,7 @@ class Cron:
     """
 
     def __init__(self, expression: str, timezone: str = "UTC") -> None:
-        from cronsim import CronSim, CronSimError
+        from cronsim import CronSim, CronSimError  # It is loaded on first use, to keep start-up quick.
 
         self.expression = expression
         self.timezone = timezone
@@ -41,12 +42,13 @@ class Cron:
             raise InvalidInput(f"time zone {timezone!r} is unknown; write it like 'UTC' or 'Europe/Kyiv'") from None
         self._fields = _SHORTHANDS.get(str(expression).strip(), str(expression))
         try:
-            next(CronSim(self._fields, _EPOCH + timedelta(seconds=time.time())))
+            next(CronSim(self._fields, datetime.now()))
         except (CronSimError, StopIteration, TypeError, ValueError) as error:
             raise InvalidInput(
                 f"cron {expression!r} is not a schedule ({str(error).lower() or 'it is never due'}); "
                 "write minute, hour, day, month and weekday, like '30 9 * * MON-FRI'"
             ) from None
+        # Whether both the minute and the hour are set, which decides what happens as clocks change.
         self._has_set_times = not any(field.startswith("*") for field in self._fields.split()[-5:-3])
 
     def __repr__(self) -> str:
@@ -54,27 +56,36 @@ class Cron:
 
     def next_after(self, timestamp: float) -> float:
         """Return the first due time later than `timestamp`."""
-        start = math.floor(timestamp) + 1
-        if self._has_set_times:
-            # The first time of day that the clock has yet to reach: it may have been further before it was put back.
-            wall = start + self._offset(start - 1)
-            if change := self._change(start - _DAY, start - 1):
-                wall = max(wall, change + self._offset(change - 1))
-            return float(self._first_showing(self._first_match(wall)))
+        from cronsim import CronSim  # It is loaded on first use, to keep start-up quick.
+
+        now = datetime.fromtimestamp(math.floor(timestamp), self._zone)
+        # If clocks are about to go back, times that have just passed will come again, so the search starts earlier.
+        setback = now.replace(fold=1).timestamp() - now.timestamp()
+        matches = CronSim(self._fields, now.replace(tzinfo=None) - timedelta(seconds=setback))
+        soonest = math.inf
         while True:
-            offset = self._offset(start)
-            due = self._first_match(start + offset) - offset
-            change = self._change(start, due)
-            if change is None:
-                return float(due)
-            start = change
+            times = self._due_times(next(matches))
+            soonest = min([soonest, *(each for each in times if each > timestamp)])
+            if times and times[0] > timestamp:  # Every later match is due later than this one.
+                return soonest
+
+    def _due_times(self, match: datetime) -> list[float]:
+        """Return when a time on the clock's face is due, in order. Only a change of the clocks makes it not once."""
+        while True:
+            first, second = (match.replace(tzinfo=self._zone, fold=fold).timestamp() for fold in (0, 1))
+            if first <= second:  # The two are equal for an ordinary time, and in reverse order for a skipped one.
+                return [first] if self._has_set_times or first == second else [first, second]
+            if not self._has_set_times:
+                return []
+            match = match.replace(second=0) + timedelta(minutes=1)
 
     def latest(self, after: float, until: float) -> float | None:
         """Return the last due time later than `after` and no later than `until`, so missed runs collapse into one."""
         due = self.next_after(after)
         if due > until:
             return None
-        # Bisects with `next_after`, so the two always agree: 25 steps for a year. Nothing is due in (high, until].
+        # This bisects with `next_after`, so the two always agree, and a gap of a year takes only 25 steps.
+        # Throughout, `due` is a due time, and nothing is due after `high` up to `until`.
         high = math.floor(until)
         while due < high:
             middle = (due + high) // 2
@@ -84,29 +95,3 @@ class Cron:
             else:
                 high = int(middle)
         return due
-
-    # A wall time is what the zone's clock shows, in seconds since it showed 1970. cronsim gets only those: given a
-    # zone it can step backwards in a repeated hour, and treats six fields differently from five.
-
-    def _first_match(self, wall: int) -> int:
-        from cronsim import CronSim
-
-        return int((next(CronSim(self._fields, _EPOCH + timedelta(seconds=wall - 1))) - _EPOCH).total_seconds())
-
-    def _offset(self, timestamp: int) -> int:
-        return int((datetime.fromtimestamp(timestamp, self._zone).utcoffset() or timedelta()).total_seconds())
-
-    def _first_showing(self, wall: int) -> int:
-        """Return when the clock first shows this time, or jumps past it."""
-        moment = (_EPOCH + timedelta(seconds=wall)).replace(tzinfo=self._zone)
-        first, second = int(moment.timestamp()), int(moment.replace(fold=1).timestamp())
-        return self._change(second, first) or first
-
-    def _change(self, start: int, end: int) -> int | None:
-        """Return when the clocks first change, after `start` and no later than `end`."""
-        offset = self._offset(start)
-        for low in range(start, end, _DAY):
-            seconds = range(low, min(low + _DAY, end) + 1)
-            if self._offset(seconds[-1]) != offset:
-                return seconds[bisect.bisect_left(seconds, True, key=lambda second: self._offset(second) != offset)]
-        return None
