@@ -19,6 +19,7 @@ from dramatiq.results import ResultFailure
 import paceq
 from paceq.errors import InvalidInput, PaceqError
 from paceq.inspection import Inspector
+from paceq.limits.acquirer import open_acquirers
 from servers import Server, wait_until
 
 PATIENCE = 30
@@ -228,7 +229,7 @@ def test_closing_the_broker_ends_a_wait_for_a_limit(broker):
             errors.append(error)
 
     threading.Thread(target=wait, daemon=True).start()
-    wait_until(lambda: any(acquirer._waiting for acquirer in list(paceq.limits.acquire._acquirers().values())))
+    wait_until(lambda: any(acquirer._waiting for acquirer in list(open_acquirers().values())))
     broker.close()
     assert "closed" in str(wait_until(lambda: errors, PATIENCE)[0])
 

@@ -22,7 +22,7 @@ from typing import NoReturn
 from paceq import logs
 from paceq.broker import Broker
 from paceq.errors import InvalidInput, PaceqError, StoreError, StoreUnavailable
-from paceq.limits import acquire
+from paceq.limits import acquirer
 from paceq.store import Store
 from paceq_worker import green
 from paceq_worker.runs.code.fingerprint import digest_of_file
@@ -69,9 +69,9 @@ class Child:
             return  # The supervisor went away before it needed this process.
         os.environ.update(boot.environ)  # After a head start, --url was parsed later than this process began.
         self._settings = Settings(**boot.settings)
-        acquire.on_lease.append(self._tell_of_lease)
+        acquirer.on_lease.append(self._tell_of_lease)
         # A job's fork must keep its own leases, because the supervisor would not see it die.
-        os.register_at_fork(after_in_child=acquire.on_lease.clear)
+        os.register_at_fork(after_in_child=acquirer.on_lease.clear)
         self._handle_signals()
         threading.Thread(target=self._listen, args=[boot], name="paceq-orders", daemon=True).start()
         try:
@@ -120,7 +120,7 @@ class Child:
             self._worker.serve()
         if self._worker.slots.busy:
             # Jobs that still run keep the slots that they acquired, until this process is gone.
-            atexit.unregister(acquire.close_acquirers)
+            atexit.unregister(acquirer.close_acquirers)
 
     def _tell_of_lease(self, store: Store, lease: str, is_open: bool) -> None:
         address = None if store.is_given or self._has_moved else (store.url, store.namespace)
