@@ -1,34 +1,42 @@
-"""The Dramatiq broker."""
+"""The Dramatiq broker: it holds the declared jobs, and sends their calls to the store.
+
+A send takes these steps, in `Broker.offer`:
+
+1. Middleware's `before_enqueue` hooks run.
+2. `options/routing.py` encodes the message, and works out its route, keys and costs.
+3. The store takes it. If a job's own hooks sent it (a retry, or the next step of a pipeline), the running attempt
+   holds it instead, so that it is committed in one step with that job's outcome.
+4. Middleware's `after_enqueue` hooks run.
+
+If the job's backlog is full, step 3 stores nothing. `enqueue` then waits for room on its thread, and `aio.send` waits
+on its event loop. Jobs never leave through the broker: workers claim them from the store.
+"""
 
 import logging
 import time
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, NamedTuple
 
 import dramatiq
-import msgspec
 from dramatiq import Actor, Message, Middleware
-from dramatiq.common import q_name
 from dramatiq.errors import QueueJoinTimeout
 from dramatiq.middleware import default_middleware
 
 from paceq import lazy
 from paceq.context import running
 from paceq.errors import BacklogFull, InvalidInput
-from paceq.options.call import FOLLOW_UPS
+from paceq.options import call, routing
 from paceq.options.middleware import RateLimit
-from paceq.options.policy import KEEP_FAILED, Policy, parse_when_full
+from paceq.options.policy import Policy, parse_when_full
 from paceq.results import ResultBackend
-from paceq.store import Store, pack
+from paceq.store import Store
 from paceq.store.connection.urls import Client
-from paceq.store.records import Entry, Route, Send
+from paceq.store.records import Send
 from paceq.store.waits import Wait
-from paceq.units import is_amount
-from paceq.values import messages, notes
+from paceq.values import messages
 from paceq.values.signature import Signature
 
-# Jobs declared with no broker of their own, by name. They follow whichever broker is the global one.
+# The jobs that were declared with no broker of their own, by name. They follow whichever broker is the global one.
 unbound_jobs: dict[str, Actor[Any, Any]] = {}
 
 # Each is called with the broker, the job's name and a count, whenever this process adds jobs to a store.
@@ -37,33 +45,39 @@ on_sent: list[Callable[["Broker", str, int], None]] = []
 # Each is called with a broker's store just before it closes, so that higher layers can end their use of it.
 on_close: list[Callable[[Store], None]] = []
 
-# Outcomes report failures. Without this, a program that sets up no logging gets a bare line for each as well.
+# Failures are reported in outcomes. Without this handler, a program that sets up no logging would also get a bare
+# line on standard error for each of them.
 logging.getLogger("dramatiq.middleware.retries").addHandler(logging.NullHandler())
 
-# These have no hook around a send. Calling them all the same would take a tenth of its time.
+# These kinds of middleware have no hook around a send. A broker that has no others skips the hooks, since calling
+# empty ones would take a tenth of a send's time.
 _NO_ENQUEUE_HOOKS = {RateLimit, *(kind for kind in default_middleware if kind.__module__.startswith("dramatiq."))}
 
 
 class Full(NamedTuple):
-    """A send that is to wait for room in its backlog. `look` tries it again."""
+    """A send that found its job's backlog full, and is to wait for room."""
 
-    topic: str
-    look: Callable[[str], Message[Any] | None]
-    timeout: float | None
-    error: BacklogFull
+    topic: str  # What the waiter listens for in its inbox. It is the job's name.
+    look: Callable[[str], Message[Any] | None]  # Tries again, given the inbox's address. None means still full.
+    timeout: float | None  # How many seconds to wait. None means for ever.
+    error: BacklogFull  # What to raise when that time is up.
 
 
 class Broker(dramatiq.Broker):
     """Keeps jobs in Redis, and lets them out only as their limits allow. It touches no server until it is used.
 
+    paceq makes a broker by itself, so you need one only to choose its settings in code:
+
     >>> dramatiq.set_broker(paceq.Broker(url="redis://localhost:6379/0"))
 
-    `url` defaults to PACEQ_URL, else the local store; `namespace` to PACEQ_NAMESPACE, else "paceq".
+    `url` defaults to PACEQ_URL, or else to the local store. `client` is a redis-py client to use in its place.
+    `namespace` keeps applications on one server apart, and defaults to PACEQ_NAMESPACE, or else to "paceq".
+    `middleware` replaces Dramatiq's default list.
     """
 
-    # Only on the default broker: Dramatiq's `Broker.__init__` as it was last seen, and the middleware that it gave.
-    _made_by: object = None
-    _given: set[type]
+    # These two are set only on the default broker, for `_follow_patches`.
+    _made_by: object = None  # Dramatiq's `Broker.__init__`, as it was last seen.
+    _given: set[type]  # The kinds of middleware that it has given so far.
 
     def __init__(
         self,
@@ -73,7 +87,7 @@ class Broker(dramatiq.Broker):
         middleware: list[Middleware] | None = None,
     ) -> None:
         self.store = Store(url, namespace, client)
-        self.on_declared: list[Callable[[], None]] = []  # for the workers that are running
+        self.on_declared: list[Callable[[], None]] = []  # Running workers hear of new jobs through these.
         middleware = [kind() for kind in default_middleware] if middleware is None else list(middleware)
         self._limits = next((each for each in middleware if isinstance(each, RateLimit)), RateLimit())
         super().__init__(middleware if self._limits in middleware else [*middleware, self._limits])
@@ -88,13 +102,13 @@ class Broker(dramatiq.Broker):
         if self._made_by is None or self._made_by is (current := vars(dramatiq.Broker)["__init__"]):
             return
         self._made_by = current
-        for place, each in enumerate(Broker().middleware):
+        for position, each in enumerate(Broker().middleware):
             if type(each) not in {*self._given, *map(type, self.middleware)}:
                 self._given.add(type(each))
                 self.add_middleware(each)
-                self.middleware.insert(place, self.middleware.pop())
+                self.middleware.insert(position, self.middleware.pop())
 
-    # Actors
+    # Declaring jobs
 
     def declare_actor(self, actor: Actor[Any, Any]) -> None:
         self._limits.adopt(actor)
@@ -108,7 +122,7 @@ class Broker(dramatiq.Broker):
         self._limits.policies[alias] = self._limits.policies[actor_name]
 
     def declare_queue(self, queue_name: str) -> None:
-        # No delay queues: delayed jobs wait in Redis.
+        # Unlike Dramatiq's brokers, this one has no delay queues, since delayed jobs wait in Redis.
         if queue_name not in self.queues:
             self.emit_before("declare_queue", queue_name)
             self.queues[queue_name] = None
@@ -128,101 +142,72 @@ class Broker(dramatiq.Broker):
         return super().get_actor(actor_name)
 
     def policy_of(self, actor_name: str) -> Policy | None:
+        """Return a job's checked options, or None if this process does not declare the job."""
         if actor_name not in self.actors:
             self.bind_jobs()
         return self._limits.policies.get(actor_name)
 
     def signature_of(self, actor_name: str) -> Signature | None:
+        """Return what restores the values of a `paceq.job`, or None for a plain actor or an unknown name."""
         policy = self.policy_of(actor_name)
         return policy.signature if policy else None
 
-    # Producing
+    # Sending
 
     def enqueue(self, message: Message[Any], *, delay: int | None = None) -> Message[Any]:
-        """Store a message, or raise. With the option `unique`, the message returned may be the job that exists."""
-        full = self.offer(message, delay)
-        if not isinstance(full, Full):
-            return full
-        if sent := Wait(self.store, "room", full.topic).block(full.look, full.timeout):
+        """Store a message, or raise. `delay` is in milliseconds.
+
+        With the option `unique`, the message that is returned may have the id of a job that was already there.
+        """
+        offered = self.offer(message, delay)
+        if not isinstance(offered, Full):
+            return offered
+        if sent := Wait(self.store, "room", offered.topic).block(offered.look, offered.timeout):
             return sent
-        raise full.error
+        raise offered.error
 
     def offer(self, message: Message[Any], delay: int | None) -> Message[Any] | Full:
-        """`enqueue`, with any waiting left to the caller."""
-        if delay is not None and not (isinstance(delay, Real) and is_amount(abs(delay))):
-            raise InvalidInput(f"delay {delay!r} is not a number of milliseconds; pass one, or a timedelta")
-        seconds = delay / 1000 if delay else None
-        if self._has_listeners():
+        """Do what `enqueue` does, but leave any waiting for room to the caller."""
+        seconds = None if delay is None else call.parse_delay(delay)
+        if self._has_enqueue_hooks():
             self.emit_before("enqueue", message, delay)
-        context = running.get()
-        if not (context and context.defer_retry(message, seconds)):
-            try:
-                send, entry = self.prepare(message, seconds)
-            except Exception as error:
-                if context:
-                    context.defer_send(message, error, b"")  # Dramatiq would only log the error of a hook
-                raise
-            if not (context and context.defer_send(message, send, entry)):
-                return self._store(message, delay, send, entry) or self._full(message, delay, send, entry)
+
+        attempt = running.get()
+        if attempt and attempt.defer_retry(message, seconds):
+            return self._after_enqueue(message, delay)
+        try:
+            send, entry = self.prepare(message, seconds)
+        except Exception as error:
+            if attempt:
+                # If a hook is sending, Dramatiq will only log this error, so the attempt has to be told of it.
+                attempt.defer_send(message, error, b"")
+            raise
+        if attempt and attempt.defer_send(message, send, entry):
             self.note_sent(message.actor_name)
-        self._tell_of_sent(message, delay)
-        return message
+            return self._after_enqueue(message, delay)
+
+        return self._store(message, delay, send, entry) or self._when_full(message, delay, send, entry)
 
     def prepare(self, message: Message[Any], delay: float | None = None) -> tuple[Send, bytes]:
-        """Return where a message goes, and its entry."""
-        queue, policy = q_name(message.queue_name), self.policy_of(message.actor_name)
-        converts = bool(policy and policy.signature)
-        payload = messages.encode(message, converts)
-        costs: list[float] = []
-        if policy is None:
-            send = Send(Route(queue, message.actor_name, 0, KEEP_FAILED, unresolved=True), delay=delay)
-        else:
-            send = Send(policy.route(queue), delay=delay, max_pending=policy.max_pending)
-            if policy.varies or policy.unique:
-                fields = messages.decode(payload, converts)
-                arguments = tuple(fields["args"]), fields["kwargs"]
-                noted = message.options.get(notes.OPTION, ())
-                send.keys, costs = policy.weigh(arguments, noted)
-                if policy.unique and not any(map(message.options.get, FOLLOW_UPS)):
-                    sender = running.get()
-                    send.unique, send.sender = policy.unique_key(arguments, noted), sender.id if sender else None
-        if (priority := message.options.get("priority")) is not None:
-            if not (isinstance(priority, int | float) and is_amount(abs(priority))):
-                raise InvalidInput(f"priority {priority!r} is not a number; lower ones run first")
-            send.route = msgspec.structs.replace(send.route, priority=priority)
-        attempts = int(message.options.get("retries") or 0)
-        return send, pack(Entry(message.message_id, attempts, 0, time.time() + (delay or 0), 0, costs, payload))
+        """Return where a message goes, and its packed entry, without storing it. `delay` is in seconds."""
+        return routing.prepare(message, self.policy_of(message.actor_name), delay)
 
     def _store(
         self, message: Message[Any], delay: int | None, send: Send, entry: bytes, address: str | None = None
     ) -> Message[Any] | None:
+        """Store a prepared message. If its backlog is full, return None; the inbox at `address` then hears of room."""
         if not (job_id := self.store.send(send, entry, address)):
             return None
         if job_id != message.message_id:
-            # Changed in place, because Dramatiq's groups and pipelines read results through the message that they gave.
+            # A unique job was already there. The caller's own message gets its id, because Dramatiq's groups and
+            # pipelines read results through the messages that they passed in.
             object.__setattr__(message, "message_id", job_id)
         elif on_sent:
             self.note_sent(message.actor_name)
-        self._tell_of_sent(message, delay)
-        return message
+        return self._after_enqueue(message, delay)
 
-    def note_sent(self, actor_name: str, count: int = 1) -> None:
-        for listener in list(on_sent):
-            listener(self, actor_name, count)
-
-    def _has_listeners(self) -> bool:
-        return not _NO_ENQUEUE_HOOKS.issuperset(map(type, self.middleware))
-
-    def _tell_of_sent(self, message: Message[Any], delay: int | None) -> None:
-        """Hooks get a job's arguments as they were stored, so that they can encode the message, as in Dramatiq."""
-        if not self._has_listeners():
-            return
-        if isinstance(message, Message) and self.signature_of(message.actor_name):
-            fields = messages.decode(messages.encode(message, True), True)
-            message = message.copy(args=fields["args"], kwargs=fields["kwargs"], options=fields["options"])
-        self.emit_after("enqueue", message, delay)
-
-    def _full(self, message: Message[Any], delay: int | None, send: Send, entry: bytes) -> Full:
+    def _when_full(self, message: Message[Any], delay: int | None, send: Send, entry: bytes) -> Full:
+        """Raise `BacklogFull` or say how to wait, as the option `when_full` chooses."""
         name = message.actor_name
         error = BacklogFull(f"{name} has {send.max_pending} unfinished jobs, which is its max_pending; try again later")
         choice = parse_when_full(message.options.get("when_full") or self._limits.policies[name].when_full)
@@ -230,6 +215,25 @@ class Broker(dramatiq.Broker):
             raise error
         timeout = None if choice == "wait" else choice
         return Full(name, lambda address: self._store(message, delay, send, entry, address), timeout, error)
+
+    def _after_enqueue(self, message: Message[Any], delay: int | None) -> Message[Any]:
+        """Run the `after_enqueue` hooks, and return `message`."""
+        if self._has_enqueue_hooks():
+            stored = message
+            if isinstance(message, Message) and self.signature_of(message.actor_name):
+                # Hooks get the arguments in their JSON form, so that they can encode the message as in Dramatiq.
+                fields = messages.decode(messages.encode(message, True), True)
+                stored = message.copy(args=fields["args"], kwargs=fields["kwargs"], options=fields["options"])
+            self.emit_after("enqueue", stored, delay)
+        return message
+
+    def _has_enqueue_hooks(self) -> bool:
+        return not _NO_ENQUEUE_HOOKS.issuperset(map(type, self.middleware))
+
+    def note_sent(self, actor_name: str, count: int = 1) -> None:
+        """Tell the listeners in `on_sent` that this process has added jobs to the store."""
+        for listener in list(on_sent):
+            listener(self, actor_name, count)
 
     def get_results_backend(self) -> ResultBackend:
         return self._results
@@ -239,11 +243,13 @@ class Broker(dramatiq.Broker):
     def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
         super().emit_before(signal, *args, **kwargs)
         if signal == "worker_boot":
-            # Any Dramatiq worker runs its jobs in paceq's slots, so there is one way to run a job.
+            # A stock Dramatiq worker gets paceq's slots in place of its threads, so that it keeps the limits too.
             lazy.load("Worker").equip(args[0])
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 30000) -> dramatiq.Consumer:
         return _NoMessages()
+
+    # Tests and shutdown
 
     def flush(self, queue_name: str) -> None:
         """Drop the single jobs that wait in a queue. Batches have `delete`."""
@@ -269,7 +275,7 @@ class Broker(dramatiq.Broker):
 
 
 class _NoMessages(dramatiq.Consumer):
-    """Keeps a stock worker's consumer threads idle: prefetching would take jobs that no limit has admitted."""
+    """Keeps a stock worker's consumer threads idle, since they would prefetch jobs that no limit has admitted."""
 
     def __next__(self) -> None:
         time.sleep(0.1)

@@ -105,6 +105,22 @@ def test_lower_priorities_go_first_across_jobs_and_queues(broker):
     assert order == ["urgent", "promoted", "bulk 1", "bulk 2"]
 
 
+def test_a_job_and_a_call_take_the_same_priorities(broker):
+    order = []
+    work = paceq.job(order.append, actor_name="work", priority=2**63 - 1)
+    for bad in True, 2**63, -(2**63) - 1, 10**400, float("inf"):
+        with pytest.raises(paceq.InvalidInput, match="priority"):
+            paceq.job(print, priority=bad)
+        with pytest.raises(paceq.InvalidInput, match="priority"):
+            work.send_with_options(args=("bad",), priority=bad)
+    work.send(2**63 - 1)
+    for priority in 1e300, 10**15 + 1, 10**15, 0.5, -(2**63):
+        work.send_with_options(args=(priority,), priority=priority)
+    with paceq.Worker(concurrency=1):
+        wait_until(lambda: len(order) == 6)
+    assert order == sorted(order)
+
+
 @pytest.mark.parametrize("delay", [200, timedelta(seconds=0.2)])
 def test_a_delayed_job_is_not_early(broker, delay):
     clock = paceq.job(lambda: time.time())

@@ -1,7 +1,17 @@
-"""An actor's paceq options, checked once, and what they make of each call: its route, keys and costs."""
+"""A job's options, checked once, and what they make of each call: its route, keys and costs.
+
+To add a job option:
+
+1. Name it in `OPTIONS`, and check it in `Policy.__init__`, so that a mistake raises where the job is declared.
+2. Read it from the policy where it acts: in `routing.py` if it affects sending, or in the worker's `execution/plan.py`
+   if it affects running.
+3. If one call may set it too, add it to `_OF_ONE_CALL` in `call.py`.
+4. Describe it in the docstring of `paceq.job`, and in the docs.
+"""
 
 import hashlib
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Literal
@@ -19,65 +29,70 @@ from paceq.units import parse_count, parse_duration
 from paceq.values.notes import Note
 from paceq.values.signature import Signature
 
+# The options that paceq adds to those of a Dramatiq actor.
 OPTIONS = {"rate", "burst", "concurrency", "limits", "setup", "keep", "unique", "max_pending", "when_full"}
 OPTIONS |= {"cron", "timezone", "store_results", "result_ttl"}
 
 DAY = 86400.0
-KEEP_FAILED = 14 * DAY  # a job that did not succeed must still be there when someone is back from a holiday
+# How many seconds a job that did not succeed is kept by default. It must outlast somebody's holiday.
+KEEP_FAILED = 14 * DAY
 
 
 def parse_when_full(choice: Any) -> Literal["raise", "wait"] | float:
+    """Return what a send does when its backlog is full: raise, wait for ever, or wait so many seconds."""
     if choice in ("raise", "wait"):
         return choice  # type: ignore[no-any-return]
     return parse_duration(choice, 'when_full, if not "raise" or "wait",')
 
 
+def check_priority(priority: Any) -> float:
+    """Return the priority of a job or of one call, or raise. Lua reads an integer as 64 bits with a sign."""
+    if isinstance(priority, float) and math.isfinite(priority):
+        return priority
+    if isinstance(priority, int) and not isinstance(priority, bool) and -(2**63) <= priority < 2**63:
+        return priority
+    raise InvalidInput(
+        f"priority {values.brief(priority)} is not a number that fits 64 bits; write it like 0 or 10, lowest first"
+    )
+
+
 class Policy:
-    """`signature` is given for a `paceq.job`, whose arguments and results go by paceq's table of values."""
+    """The checked options of one job, or of one plain Dramatiq actor."""
 
     def __init__(self, actor: Actor[Any, Any], signature: Signature | None) -> None:
         options = actor.options
-        self.actor, self.signature = actor, signature
-        if not (isinstance(actor.priority, int | float) and abs(actor.priority) < 1e15):
-            raise InvalidInput(f"priority {actor.priority!r} is not a number; write it like 0 or 10, lowest first")
+        self.actor = actor
+        # What restores arguments and results. It is None for a plain actor, whose values go by Dramatiq's encoder.
+        self.signature = signature
+        check_priority(actor.priority)
 
-        named = options.get("limits") or []
-        self.limits: list[DeclaredLimit] = [named] if isinstance(named, DeclaredLimit) else list(named)
-        if not all(isinstance(limit, DeclaredLimit) for limit in self.limits):
-            raise InvalidInput(f"limits={named!r} must be a list of paceq.Limit")
-        own = {name: options[name] for name in ("rate", "burst", "concurrency") if options.get(name) is not None}
-        if own:
-            self.limits.insert(0, DeclaredLimit(actor.actor_name, **own))
-        self.specs = self._distinct([limit.spec for limit in self.limits])
-        self._keyed, self._weighted = (
-            [
-                (i, limit.name, self._bound(getattr(limit, part), f"the {part} of limit {limit.name!r}"))
-                for i, limit in enumerate(self.limits)
-                if getattr(limit, part)
-            ]
-            for part in ("key", "cost")
-        )
-        self.varies = bool(self._keyed or self._weighted)
+        limits = _limits_of(actor)
+        # The job's limits, its own first. A call's keys and costs are listed in the same order.
+        self.specs = self._distinct([limit.spec for limit in limits])
+        self._key_functions = self._functions_of(limits, "key")
+        self._cost_functions = self._functions_of(limits, "cost")
+        # Whether keys or costs depend on a call's arguments. If not, a send need not look at them.
+        self.varies = bool(self._key_functions or self._cost_functions)
 
+        # How many seconds an outcome stays. None means the default, which depends on how the job ended.
         self.keep = None if options.get("keep") is None else parse_duration(options["keep"], "keep")
-        limit = options.get("max_pending")
-        self.max_pending = None if limit is None else parse_count(limit, "max_pending")
+        # How many unfinished calls there may be (None means any number), and what a send past that does.
+        most = options.get("max_pending")
+        self.max_pending = None if most is None else parse_count(most, "max_pending")
         self.when_full = parse_when_full(options.get("when_full", "raise"))
+
+        # What makes two calls alike: True for all of their arguments, or a function of those. None allows repeats.
         self.unique = options.get("unique") or None
         if not (self.unique is None or self.unique is True or callable(self.unique)):
             raise InvalidInput(f"unique={self.unique!r} must be True, or a function of the job's arguments")
         self._identify = self._bound(self.unique, "unique") if callable(self.unique) else self._by_name
-        self.cron = Cron(options["cron"], options.get("timezone", "UTC")) if options.get("cron") else None
-        try:
-            if self.cron:
-                self._parameters.bind()
-        except TypeError as error:
-            raise InvalidInput(
-                f"cron calls {actor.actor_name} with no arguments, but it is {error}; give that a default"
-            ) from None
-        self._routes: dict[str, Route] = {}
+
+        # When workers send the job by themselves. None means never.
+        self.cron = self._schedule(options["cron"], options.get("timezone", "UTC")) if options.get("cron") else None
+        self._routes: dict[str, Route] = {}  # The routes made so far, by queue.
 
     def _distinct(self, specs: list[LimitSpec]) -> list[LimitSpec]:
+        """Return `specs`, or raise if two have the same name."""
         names = [spec.name for spec in specs]
         for name in names:
             if names.count(name) > 1:
@@ -86,13 +101,34 @@ class Policy:
                 )
         return specs
 
+    def _functions_of(
+        self, limits: list[DeclaredLimit], setting: Literal["key", "cost"]
+    ) -> list[tuple[int, Callable[[Arguments], Any]]]:
+        """Return the key or cost function of each limit that has one, with the limit's position in `specs`."""
+        return [
+            (position, self._bound(function, f"the {setting} of limit {limit.name!r}"))
+            for position, limit in enumerate(limits)
+            if (function := getattr(limit, setting))
+        ]
+
+    def _schedule(self, expression: str, timezone: str) -> Cron:
+        cron = Cron(expression, timezone)
+        try:
+            self._parameters.bind()
+        except TypeError as error:
+            raise InvalidInput(
+                f"cron calls {self.actor.actor_name} with no arguments, but it is {error}; give that a default"
+            ) from None
+        return cron
+
     def route(self, queue: str) -> Route:
-        """The route of a single job."""
+        """Return the route of a single job."""
         if queue not in self._routes:
             self._routes[queue] = self._route(queue, self.specs)
         return self._routes[queue]
 
     def batch_route(self, queue: str, name: str, own: Sequence[LimitSpec]) -> Route:
+        """Return the route of the items of the batch `name`, which has the limits `own` besides the job's."""
         return self._route(queue, self._distinct([*self.specs, *own]) or [LimitSpec(name=f"batch:{name}")])
 
     def _route(self, queue: str, specs: list[LimitSpec]) -> Route:
@@ -102,23 +138,28 @@ class Policy:
         return Route(queue, self.actor.actor_name, self.actor.priority, self.keep or KEEP_FAILED, specs)
 
     def weigh(self, arguments: Arguments, notes: Sequence[Note] = ()) -> tuple[list[str] | None, list[float]]:
-        """Return a call's keys and costs, in the order of the job's limits. `arguments` are as they arrive."""
+        """Return a call's keys (None if no limit has any) and costs (empty if no limit has any).
+
+        `arguments` are in their JSON form. They are restored first, so that users' functions see what the job will.
+        """
         if not self.varies:
             return None, []
         arguments = self.signature.restore(*arguments, notes) if self.signature else arguments
-        keys, costs = [""] * len(self.limits), [1.0] * len(self.limits)
-        for place, _, key in self._keyed:
-            keys[place] = key_text(key(arguments))
-        for place, name, cost in self._weighted:
-            costs[place] = check_cost(cost(arguments), name)
-        return keys if self._keyed else None, costs if self._weighted else []
+        keys, costs = [""] * len(self.specs), [1.0] * len(self.specs)
+        for position, key in self._key_functions:
+            keys[position] = key_text(key(arguments))
+        for position, cost in self._cost_functions:
+            costs[position] = check_cost(cost(arguments), self.specs[position].name)
+        return keys if self._key_functions else None, costs if self._cost_functions else []
 
     def unique_key(self, arguments: Arguments, notes: Sequence[Note] = ()) -> str:
+        """Return a text that is the same for two calls exactly when the option `unique` finds them alike."""
         arguments = self.signature.restore(*arguments, notes) if self.signature else arguments
         key = self._identify(arguments)
         text = values.sorted_json(key)
         if notes and self.unique is True:
-            # Arguments can differ though their JSON is the same. How each was passed does not count.
+            # Arguments with the same JSON can differ in their notes. The first step of a note's path is left out, as
+            # it only says whether the argument was passed by position or by name.
             text += b"".join(sorted(values.encode([path[1:], *rest]) for path, *rest in notes))
         return f"{self.actor.actor_name} {hashlib.sha256(text).hexdigest()[:32]}"
 
@@ -140,3 +181,13 @@ class Policy:
                 raise InvalidInput(f"{what} raised {type(error).__name__}: {values.reason(error)}") from error
 
         return apply
+
+
+def _limits_of(actor: Actor[Any, Any]) -> list[DeclaredLimit]:
+    """Return the limits that a job names, after one under its own name if it has a rate or concurrency itself."""
+    named = actor.options.get("limits") or []
+    limits = [named] if isinstance(named, DeclaredLimit) else list(named)
+    if not all(isinstance(limit, DeclaredLimit) for limit in limits):
+        raise InvalidInput(f"limits={named!r} must be a list of paceq.Limit")
+    own = {name: value for name in ("rate", "burst", "concurrency") if (value := actor.options.get(name)) is not None}
+    return [DeclaredLimit(actor.actor_name, **own), *limits] if own else limits

@@ -1,0 +1,52 @@
+"""Turns a message into what the store keeps of a single job: where it goes (`Send`), and what it is (`Entry`).
+
+Limits are worked out here, in the sender, so that a bad key or cost raises where the job was sent, and so that the
+store can admit the job without reading its arguments. Nothing here reaches a server.
+"""
+
+import time
+from typing import Any
+
+import msgspec
+from dramatiq import Message
+from dramatiq.common import q_name
+
+from paceq.context import running
+from paceq.options.call import FOLLOW_UPS
+from paceq.options.policy import KEEP_FAILED, Policy, check_priority
+from paceq.store import pack
+from paceq.store.records import Entry, Route, Send
+from paceq.values import messages, notes
+
+
+def prepare(message: Message[Any], policy: Policy | None, delay: float | None) -> tuple[Send, bytes]:
+    """Return a message's `Send` and its packed `Entry`. `delay` is in seconds.
+
+    `policy` is None if this process does not declare the job. The first worker that does then works out its limits.
+    """
+    queue = q_name(message.queue_name)
+    payload = messages.encode(message, bool(policy and policy.signature))
+    costs: list[float] = []
+    if policy is None:
+        send = Send(Route(queue, message.actor_name, 0, KEEP_FAILED, unresolved=True), delay=delay)
+    else:
+        send = Send(policy.route(queue), delay=delay, max_pending=policy.max_pending)
+        if policy.varies or policy.unique:
+            costs = _apply_arguments(send, message, payload, policy)
+    if (priority := message.options.get("priority")) is not None:
+        send.route = msgspec.structs.replace(send.route, priority=check_priority(priority))
+    attempts = int(message.options.get("retries") or 0)
+    return send, pack(Entry(message.message_id, attempts, 0, time.time() + (delay or 0), 0, costs, payload))
+
+
+def _apply_arguments(send: Send, message: Message[Any], payload: bytes, policy: Policy) -> list[float]:
+    """Set the limit keys and the unique key of `send`, which depend on the call's arguments, and return its costs."""
+    # The arguments are read back from the payload, so that a sender and a worker get the same keys from them.
+    fields = messages.decode(payload, bool(policy.signature))
+    arguments = tuple(fields["args"]), fields["kwargs"]
+    noted = message.options.get(notes.OPTION, ())
+    send.keys, costs = policy.weigh(arguments, noted)
+    if policy.unique and not any(map(message.options.get, FOLLOW_UPS)):
+        sender = running.get()
+        send.unique, send.sender = policy.unique_key(arguments, noted), sender.id if sender else None
+    return costs
