@@ -1,4 +1,7 @@
-"""What every command shares: the options that pick the store, and the exit statuses."""
+"""What every command shares: the options that pick the store, and the exit statuses.
+
+`main.py` imports this before anything else, so for start-up time it loads the library only when a broker is opened.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Exit(IntEnum):
+    """The command's exit statuses."""
+
     OK = 0
-    FAILED = 1
-    USAGE = 2
-    STORE = 3
-    INTERRUPTED = 130
-    OUTPUT_CLOSED = 141
+    FAILED = 1  # Some job or item did not succeed.
+    USAGE = 2  # An option, the input or the user's code is wrong.
+    STORE = 3  # The store cannot be reached or used.
+    INTERRUPTED = 130  # What a shell reports for SIGINT.
+    OUTPUT_CLOSED = 141  # What a shell reports for SIGPIPE.
 
 
 def store_options(command: F) -> F:

@@ -9,7 +9,7 @@ from click.shell_completion import BashComplete, CompletionItem
 
 
 def complete_job(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    """Offers `file.py:function`, and files, since with --http or --exec this place is the input's."""
+    """Offer `file.py:function`. Also offer files, since with --http or --exec this argument is the input."""
     path, colon, start = typed.rpartition(":")
     if not colon and not typed.endswith(".py"):
         return [CompletionItem(typed, type="file")]
@@ -22,9 +22,12 @@ def complete_job(context: click.Context, parameter: click.Parameter, typed: str)
 
 
 class Bash(BashComplete):
-    """Bash hands over `geo.py:lookup` as three words, and replaces only what follows the colon."""
+    """Completion that copes with colons.
 
-    _kept = 0
+    Bash hands over `geo.py:lookup` as three words, and replaces only what follows the colon.
+    """
+
+    _kept = 0  # How many characters of the word, up to its last colon, Bash leaves as they are.
 
     def get_completion_args(self) -> tuple[list[str], str]:
         before, typed = super().get_completion_args()

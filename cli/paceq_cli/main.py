@@ -1,4 +1,7 @@
-"""The `paceq` command: finds the subcommand, and turns errors into one line and an exit status."""
+"""The `paceq` command: finds the subcommand, and turns errors into one line and an exit status.
+
+It imports nothing of the library at the top, so that `paceq run` can start its worker process first.
+"""
 
 import os
 import sys
@@ -9,7 +12,8 @@ import click
 
 from paceq_cli.common import Exit
 
-# In the order of `--help`. Each is imported only when it is used, since start-up time matters.
+# Each command's `module:function` in `commands/`, in the order of `--help`. A command is imported only when it is used,
+# since start-up time matters.
 _COMMANDS = {
     "run": "run:run",
     "submit": "submit:submit",
@@ -49,6 +53,7 @@ class _Commands(click.Group):
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """Start a run's worker process before importing the command, so that both load at the same time."""
         if args[:1] == ["run"] and not ctx.resilient_parsing:
             from paceq_worker.supervisor.process import head_start
 
@@ -61,7 +66,8 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             sys.exit(Exit.INTERRUPTED)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains when it flushes at exit
+            # Without this, Python complains of the closed pipe again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             sys.exit(Exit.OUTPUT_CLOSED)
         except Exception as error:
             status = _status_of(error)
@@ -72,7 +78,7 @@ class _Commands(click.Group):
 
 
 def _status_of(error: Exception) -> Exit | None:
-    """None for what no user can have caused, which keeps its traceback."""
+    """Return the exit status for an error, or None for a fault of paceq's own, which keeps its traceback."""
     from paceq import errors
 
     if isinstance(error, errors.StoreError):

@@ -10,9 +10,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def stop_on_signals() -> None:
-    """Make each of them an interrupt, so that no partial file stays behind. `nohup` still works."""
+    """Make each stop signal raise `KeyboardInterrupt`, so that no partial file stays behind."""
     for each in STOP_SIGNALS:
-        if signal.getsignal(each) != signal.SIG_IGN:
+        if signal.getsignal(each) != signal.SIG_IGN:  # A signal that is ignored, as under `nohup`, stays ignored.
             signal.signal(each, signal.default_int_handler)
 
 
@@ -24,4 +24,5 @@ def divert_prints() -> None:
 
 
 def is_terminal(output_path: str | None) -> bool:
+    """Whether results written to this path would go to a terminal."""
     return (output_path is None or output_path == "-" or names_descriptor(output_path)) and os.isatty(1)

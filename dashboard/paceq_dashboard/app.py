@@ -1,4 +1,4 @@
-"""The ASGI app: routes, and what a request becomes when the store or its input is wrong."""
+"""The ASGI app: its routes, and the response that each error becomes."""
 
 import os
 from collections.abc import Iterable
@@ -14,14 +14,16 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from paceq import Broker, InvalidInput, NotFound, PaceqError, StoreError
+from paceq.broker import Broker
+from paceq.errors import InvalidInput, NotFound, PaceqError, StoreError
 from paceq.inspection import Inspector
 from paceq_dashboard import actions, pages
 from paceq_dashboard.guard import Guard
 from paceq_dashboard.render import render
 
-_LARGEST_FORM = 16_384
-_NOTICE = "paceq_notice"  # a cookie, so that no link can put words on the page
+_LARGEST_FORM = 16_384  # The most bytes in a posted form.
+# The cookie that carries an action's result to the next page. In the URL, any link could put words on the page.
+_NOTICE = "paceq_notice"
 
 
 def create_app(
@@ -57,7 +59,7 @@ class _Site:
         self._inspector, self._read_only = inspector, read_only
 
     async def serve(self, path: str, request: Request) -> Response:
-        """A form posts to the page that it is on, so no redirect takes its target from the request."""
+        """Show a page, or carry out its form. A form posts to its own page, so no request can choose the redirect."""
         root = quote(request.scope.get("root_path", "").rstrip("/")) + "/"
         if request.method != "POST":
             return await run_in_threadpool(self._show, path, request, root)
@@ -79,7 +81,8 @@ class _Site:
         tone, _, notice = unquote(request.cookies.get(_NOTICE, "")).partition(" ")
         frame = {"root": root, "path": path, "query": query, "read_only": self._read_only}
         response = HTMLResponse(render(template, **frame, notice=notice, refused=tone != "done", **context), status)
-        if notice and "paceq-live" not in request.headers:  # another tab's update must not use it up
+        # A notice is shown once, but the live update of another tab must not use it up.
+        if notice and "paceq-live" not in request.headers:
             response.delete_cookie(_NOTICE, root)
         return response
 
@@ -88,7 +91,7 @@ class _Site:
         try:
             notice = "done " + actions.perform(self._inspector, form)
             if path == "status" and form["do"].endswith(".delete"):
-                location = root  # that page is gone
+                location = root  # The page of what was deleted is gone.
         except (InvalidInput, NotFound, StoreError) as error:
             notice = f"refused {error}"
         response = RedirectResponse(location, 303)
@@ -97,7 +100,7 @@ class _Site:
 
     def metrics(self, request: Request) -> Response:
         try:
-            from paceq.prometheus import exposition
+            from paceq.prometheus import exposition  # It is imported here because it needs an optional extra.
         except ModuleNotFoundError as error:
             return PlainTextResponse(str(error), 501)
         body, kind = exposition(self._inspector.broker, request.headers.get("accept", ""))

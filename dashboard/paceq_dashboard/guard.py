@@ -1,4 +1,9 @@
-"""Who may see the page and act on it. Every request passes through here, whoever serves the app."""
+"""Who may see the page and act on it. Every request passes through here, whoever serves the app.
+
+1. The request's host name must be a known one, which defeats DNS rebinding.
+2. It must have the password. If none is set, it must come from this machine, or from behind the user's own login.
+3. An action must come from the dashboard's own pages, which defeats cross-site request forgery.
+"""
 
 import base64
 import hmac
@@ -20,7 +25,7 @@ _HEADERS = {
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "same-origin",  # with no-referrer, a browser sends "Origin: null" for our own forms
+    "Referrer-Policy": "same-origin",  # With no-referrer, a browser would send "Origin: null" for our own forms.
     "X-Content-Type-Options": "nosniff",
 }
 _SIGNS_OF_A_PROXY = ("forwarded", "x-forwarded-for", "x-real-ip")
@@ -72,7 +77,10 @@ class Guard:
         return None
 
     def _knows(self, host: str) -> bool:
-        """Another site can point a name of its own at this server and so read it. It cannot do that with an address."""
+        """Whether the host is an allowed name, or an IP address.
+
+        Another site can point a name of its own at this server and so read it, but cannot do that with an address.
+        """
         with suppress(ValueError):
             name = urlsplit(f"//{host}").hostname or ""
             return any(fnmatchcase(name, pattern) for pattern in self._hosts) or bool(ip_address(name))
@@ -95,5 +103,5 @@ def _is_local(request: Request) -> bool:
 def _is_same_origin(request: Request) -> bool:
     if site := request.headers.get("sec-fetch-site"):
         return site == "same-origin"
-    # Browsers send that header only to HTTPS and to loopback.
+    # Browsers send Sec-Fetch-Site only over HTTPS and to loopback, so elsewhere the Origin decides.
     return request.headers.get("origin", "").partition("://")[2] == request.headers["host"]

@@ -11,11 +11,13 @@ from paceq.units import format_duration, plural
 
 
 def number(value: float) -> str:
+    """Format a number with about three significant digits, or as a whole number from 100 up."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{round(value, 4):.2g}"
 
 
 @jinja2.pass_context
 def _url(context: Context, path: str, /, **query: Any) -> str:
+    """Return the link to a page, under the path at which the app is mounted."""
     given = urlencode({name: value for name, value in query.items() if value is not None})
     return f"{context['root']}{path}{'?' if given else ''}{given}"
 

@@ -23,7 +23,7 @@ from paceq.prometheus import Collector
 from paceq.store.connection.patience import BRIEF
 from paceq_cli.main import main
 from paceq_dashboard import create_app
-from paceq_dashboard.charts import Chart, Series
+from paceq_dashboard.charts import Chart, Curve
 from servers import Server, wait_until
 
 PAUSE = {"do": "queue.pause", "target": "name=default"}
@@ -279,7 +279,7 @@ def test_a_limit_is_drawn_against_its_bound(broker):
 
 
 def test_a_chart_has_a_round_top_and_leaves_gaps():
-    series = Series("p50", "blue", [(10, 0), (20, 3.2), (30, None), (50, 1)])
+    series = Curve("p50", "blue", [(10, 0), (20, 3.2), (30, None), (50, 1)])
     chart = Chart("Time", [series], (10, 50), ("", ""), str)
     assert (chart.top, chart.description) == (4, "Time: p50 up to 3.2")
     assert chart.line(series) == "M0.0,100.0 25.0,20.0M100.0,75.0m-.5,0h1"

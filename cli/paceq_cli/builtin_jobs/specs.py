@@ -4,21 +4,25 @@ import msgspec
 
 from paceq_cli.builtin_jobs.templates import Field, Template
 
-MAX_RESPONSE = 10 * 1024**2
+MAX_RESPONSE = 10 * 1024**2  # The default for the most bytes in a reply, or in a command's output.
 
 
 class HttpSpec(msgspec.Struct, frozen=True, tag="http"):
+    """The request that `--http` makes for each item."""
+
     url: Template
     method: str = "GET"
-    headers: tuple[tuple[str, Template], ...] = ()
-    body: Template | None = None
+    headers: tuple[tuple[str, Template], ...] = ()  # Each header's name and value.
+    body: Template | None = None  # JSON with placeholders, or None for no body.
     max_response: int = MAX_RESPONSE
     resend: bool = False
     """The user gave --retries, and so accepts that a POST or PATCH may take effect twice."""
 
 
 class CommandSpec(msgspec.Struct, frozen=True, tag="exec"):
-    words: tuple[tuple[str | Field, ...], ...]
+    """The command that `--exec` runs for each item."""
+
+    words: tuple[tuple[str | Field, ...], ...]  # Each argument, as its pieces of text and its placeholders.
     max_response: int = MAX_RESPONSE
 
 

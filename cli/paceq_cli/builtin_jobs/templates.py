@@ -1,4 +1,9 @@
-"""The placeholders of `--http` and `--exec`: finding them in a template, and reading their values from an item."""
+"""The placeholders of `--http` and `--exec`: finding them in a template, and reading their values from an item.
+
+A template is parsed once, into plain text, `Field`s such as `{}` and `{city}`, and `Secret`s such as `${TOKEN}`. The
+URL, body or command is then split into its parts with `MARK` standing for each field. Values are filled in only after
+that, so an item can never change the structure around it.
+"""
 
 import os
 import re
@@ -55,6 +60,7 @@ class Secret(msgspec.Struct, frozen=True, tag=True):
 
 Template = tuple[str | Field | Secret, ...]
 
+# What `{.}`, `{/}`, `{//}` and `{/.}` do to a path, as in GNU parallel.
 PATH_EDITS: dict[str, Callable[[str], str]] = {
     ".": lambda path: os.path.splitext(path)[0],
     "/": os.path.basename,
@@ -65,7 +71,8 @@ _BRACES = re.compile(r"\{\{(?P<doubled>[^{}]*)\}\}|(?P<dollar>\$?)\{(?P<name>[^{
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # The placeholders of GNU parallel that paceq lacks: a column by number, the job's or slot's number, and Perl code.
 _UNSUPPORTED = re.compile(r"-?\d+(?:\.|/|//|/\.)?|[#%]|=.*=")
-# What counts as a column's name even if the input has none such. Other braces are the text of awk, JSON and the like.
+# For each kind of template, what is taken for a column's name even if the input has no such column. Other text in
+# braces, such as that of awk or JSON, is left as it is.
 _NAMES = {
     "url": re.compile(r".+"),
     "header": re.compile(r"\w[\w .-]*"),
@@ -74,7 +81,7 @@ _NAMES = {
 }
 
 
-def parse(text: str, place: Literal["url", "header", "body", "command"], option: str, columns: Columns) -> Template:
+def parse(text: str, target: Literal["url", "header", "body", "command"], option: str, columns: Columns) -> Template:
     """Split `text` into plain text and placeholders. `{{name}}` is the plain text `{name}`."""
 
     def field(name: str) -> Field | None:
@@ -82,9 +89,9 @@ def parse(text: str, place: Literal["url", "header", "body", "command"], option:
             return Field(name)
         if not name or name in PATH_EDITS:
             return Field(None, name)
-        if place == "body" and name.endswith(":json") and (inner := field(name.removesuffix(":json"))):
+        if target == "body" and name.endswith(":json") and (inner := field(name.removesuffix(":json"))):
             return Field(inner.column, "json")
-        return Field(name) if _NAMES[place].fullmatch(name) else None
+        return Field(name) if _NAMES[target].fullmatch(name) else None
 
     parts: list[str | Field | Secret] = []
     end = 0
@@ -96,9 +103,9 @@ def parse(text: str, place: Literal["url", "header", "body", "command"], option:
             parts.append(match[0][1:-1] if field(doubled) or _UNSUPPORTED.fullmatch(doubled) else match[0])
         elif dollar and _VARIABLE.fullmatch(name):
             # A command inherits the environment, and its `sh -c` script may expand the name itself.
-            parts.append(match[0] if place == "command" else Secret(name))
+            parts.append(match[0] if target == "command" else Secret(name))
         elif found := field(name):
-            check(found, option, columns, takes_rows=place == "body")
+            check(found, option, columns, takes_rows=target == "body")
             parts += [dollar, found]
         elif not dollar and _UNSUPPORTED.fullmatch(name):
             raise InvalidInput(

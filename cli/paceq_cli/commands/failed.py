@@ -8,7 +8,9 @@ import click
 from paceq_cli.common import F, open_broker, store_options
 
 
-def _choosing(command: F) -> F:
+def _filter_options(command: F) -> F:
+    """Add the options that choose among failed jobs, and those that pick the store."""
+
     def seconds(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
         from paceq.units import parse_duration
 
@@ -37,7 +39,7 @@ def failed() -> None:
 
 
 @failed.command("list")
-@_choosing
+@_filter_options
 @click.option("-n", "--count", type=click.IntRange(1), default=20, show_default=True, help="The most to show.")
 @click.option("--brief", is_flag=True, help="Leave the tracebacks out.")
 @click.option("--json", "in_json", is_flag=True, help="Write a line of JSON for each.")
@@ -75,7 +77,7 @@ def _control(action: Literal["retry", "delete"], did: str, actor: str | None, si
 
 
 @failed.command()
-@_choosing
+@_filter_options
 def retry(actor: str | None, since: float | None) -> None:
     """Queue failed jobs again, each with all its attempts. For one job, use `paceq retry ID`.
 
@@ -87,7 +89,7 @@ def retry(actor: str | None, since: float | None) -> None:
 
 
 @failed.command()
-@_choosing
+@_filter_options
 def delete(actor: str | None, since: float | None) -> None:
     """Drop failed jobs for good. For one job, use `paceq delete ID`.
 

@@ -8,13 +8,17 @@ import click
 from paceq_cli.common import F, open_broker, store_options
 
 
-def _target(command: F) -> F:
+def _limit_options(command: F) -> F:
+    """Add the limit's NAME, `--key`, and the options that pick the store."""
     keyed = click.option("--key", metavar="KEY", help="Only this tenant or host.")(store_options(command))
     return click.argument("name")(keyed)
 
 
 def _change(name: str, key: str | None, **change: Any) -> None:
-    """Apply a change and show what is now in force. It is kept even if it looks mistaken: code may come to use it."""
+    """Apply a change, and show what is now in force.
+
+    A change to an unknown limit is kept, with a warning, since code that declares it may be deployed later.
+    """
     from paceq.errors import InvalidInput
     from paceq.inspection import Inspector
     from paceq.options.declared_limit import check_name, key_text
@@ -75,7 +79,7 @@ def list_(in_json: bool) -> None:
 @click.option("--rate", metavar="R", help="Most starts in any window: 50/s, 500/min, 2/10s.")
 @click.option("--burst", metavar="N", help="How many of those may start together.")
 @click.option("-j", "--concurrency", metavar="N|auto", help="Most jobs running at once.")
-@_target
+@_limit_options
 def set_(name: str, key: str | None, rate: str | None, burst: str | None, concurrency: str | None) -> None:
     """Override the code's numbers, until `paceq limit reset`.
 
@@ -91,7 +95,7 @@ def set_(name: str, key: str | None, rate: str | None, burst: str | None, concur
 
 
 @limit.command()
-@_target
+@_limit_options
 def reset(name: str, key: str | None) -> None:
     """Go back to the code's numbers.
 
@@ -103,7 +107,7 @@ def reset(name: str, key: str | None) -> None:
 
 
 @limit.command()
-@_target
+@_limit_options
 def pause(name: str, key: str | None) -> None:
     """Start nothing more under a limit. Jobs that are running finish.
 
@@ -115,7 +119,7 @@ def pause(name: str, key: str | None) -> None:
 
 
 @limit.command()
-@_target
+@_limit_options
 def resume(name: str, key: str | None) -> None:
     """Undo a pause.
 

@@ -16,9 +16,9 @@ from paceq_cli.common import open_broker, store_options
 if TYPE_CHECKING:
     from paceq.inspection import Inspector
 
-Look = Callable[[], tuple[str, bool]]  # the text to show, and whether it is final
+Look = Callable[[], tuple[str, bool]]  # Reads the status once. It returns the text to show, and whether that is final.
 
-_REFRESH = 1
+_REFRESH = 1  # Seconds between looks with --live.
 
 
 @click.command()
@@ -38,7 +38,8 @@ def status(id: str | None, in_json: bool, live: bool) -> None:
     """
     from paceq.inspection import Inspector
 
-    inspector = cache(lambda: Inspector(open_broker()))  # a run that has ended needs no store
+    # The store is opened only on first use, since a run that has ended needs none.
+    inspector = cache(lambda: Inspector(open_broker()))
 
     def look() -> tuple[str, bool]:
         return (id and _look_at_run(inspector, id, in_json)) or _look(inspector(), id, in_json)
@@ -50,6 +51,7 @@ def status(id: str | None, in_json: bool, live: bool) -> None:
 
 
 def _look_at_run(inspector: Callable[[], Inspector], id: str, in_json: bool) -> tuple[str, bool] | None:
+    """Look at the run with this id, or return None if there is no such run."""
     from paceq import NotFound
     from paceq_cli.render.text import as_json
     from paceq_worker.runs.journals import find_journal
@@ -59,7 +61,7 @@ def _look_at_run(inspector: Callable[[], Inspector], id: str, in_json: bool) -> 
         return None
     with journal:
         if journal.is_in_use():
-            with suppress(NotFound):  # it has no batch just after its start and just before its end
+            with suppress(NotFound):  # A run has no batch just after its start and just before its end.
                 return _look(inspector(), id, in_json)[0], False
         found, lines = run_status(journal)
     return as_json(found) if in_json else "\n".join(lines), found.state != "running"
@@ -82,6 +84,7 @@ def _look(inspector: Inspector, id: str | None, in_json: bool) -> tuple[str, boo
 
 
 def _follow(look: Look, redraw: bool) -> None:
+    """Show one look per second until it is final, either redrawing the screen or printing each."""
     from rich.live import Live
     from rich.text import Text
 

@@ -1,4 +1,10 @@
-"""CSV and TSV: picks the delimiter and splits lines into cells."""
+"""CSV and TSV: picks the delimiter and splits lines into cells.
+
+A file called CSV may be separated by commas, semicolons, tabs or bars. The delimiter is, in this order: the one given,
+the one on Excel's `sep=` line, a tab if the format is TSV and tabs divide the header, or else the separator that the
+header holds most often. A tie is refused. These trials read copies of the first lines, so a pipe is still read only
+once.
+"""
 
 import csv
 import re
@@ -8,17 +14,17 @@ from copy import copy
 from itertools import chain, islice, tee
 
 from paceq.values.codec import MAX_BYTES
-from paceq_cli.readers.table import MOST_TITLE_ROWS, AmbiguousHeader, Layout, Record, find_header, without_blanks
+from paceq_cli.readers.table import MOST_TITLE_ROWS, AmbiguousHeader, InputRow, Layout, find_header, without_blanks
 from paceq_cli.readers.text import BOM, BadInput, too_long
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(rf'{BOM}?"?sep=([^"\r\n])"?\r?\n?', re.IGNORECASE)
 
 
-def delimited_records(
+def delimited_rows(
     lines: Iterator[str], delimiter: str | None, tsv: bool, quotes: bool, layout: Layout
-) -> Iterator[Record]:
-    """The records from `--header-row` on. With no `delimiter`, the header's commonest separator is used."""
+) -> Iterator[InputRow]:
+    """Return the rows from `--header-row` on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     start = layout.header_row or 1
     first = next(lines, "")
@@ -27,7 +33,7 @@ def delimited_records(
     # The search for the header reads copies, and only the lines that it has read are held in memory.
     lines = tee(islice(chain([first], lines), start - 1, None), 1)[0]
 
-    def header_with(separator: str) -> Record | None:
+    def header_with(separator: str) -> InputRow | None:
         """The header, if `separator` divides it into several cells."""
         try:
             position, seen = find_header(_split(copy(lines), start, separator, quotes, lenient=True), layout)
@@ -55,26 +61,26 @@ def delimited_records(
         )
     # A header typed as `id, name` shows that the space belongs to the delimiter, and not to the cells.
     spaced = header is not None and layout.header_row != 0 and all(cell.startswith(" ") for cell in header.cells[1:])
-    records = _split(lines, start, best, quotes, spaced=spaced)
+    rows = _split(lines, start, best, quotes, spaced=spaced)
     if tsv and best == "\t":
-        return (_require_unjoined(record, len(header.cells) if header else 1) for record in records)
-    return records
+        return (_require_unjoined(row, len(header.cells) if header else 1) for row in rows)
+    return rows
 
 
-def _require_unjoined(record: Record, width: int) -> Record:
+def _require_unjoined(row: InputRow, width: int) -> InputRow:
     """Refuse a TSV row that two stray quotes may have made out of several cells or rows.
 
     Spreadsheets quote TSV cells as in CSV, but many programs write quotes as ordinary text. What such quotes enclose
     by accident holds a tab (if the table has several columns), and either spans lines or leaves its row too short.
     """
-    text = "".join(record.cells)
-    if ("\t" in text or width == 1) and ("\n" in text or "\r" in text or len(record.cells) < width):
+    text = "".join(row.cells)
+    if ("\t" in text or width == 1) and ("\n" in text or "\r" in text or len(row.cells) < width):
         raise BadInput(
-            record.number,
+            row.number,
             "a quote that opens here would join several cells or rows into one; use --no-quotes if quotes are "
             "ordinary text, or --input-format csv --delimiter tab if they enclose cells",
         )
-    return record
+    return row
 
 
 def _commonest(rows: Iterator[Counter[str]], layout: Layout) -> list[str]:
@@ -99,17 +105,21 @@ def _separators(lines: Iterator[str], start: int, quotes: bool) -> Iterator[Coun
     """For each row, how often each separator stands outside quotes."""
     # No line holds a NUL. With one after each separator, the CSV parser ends a cell at any of them.
     marked = (re.sub(f"[{_DELIMITERS}]", "\\g<0>\0", line) for line in lines)
-    for record in _split(marked, start, "\0", quotes, spaced=True, lenient=True):
-        yield Counter(cell[-1] for cell in record.cells[:-1])
+    for row in _split(marked, start, "\0", quotes, spaced=True, lenient=True):
+        yield Counter(cell[-1] for cell in row.cells[:-1])
 
 
 def _split(
     lines: Iterator[str], start: int, delimiter: str, quotes: bool, *, spaced: bool = False, lenient: bool = False
-) -> Iterator[Record]:
+) -> Iterator[InputRow]:
+    """Parse lines into rows, numbered from `start`.
+
+    `spaced` drops spaces after a delimiter. `lenient` tolerates bad quoting, for trying a delimiter that may be wrong.
+    """
     number, size = start, 0
 
     def bounded() -> Iterator[str]:
-        # Quoted line breaks let one row go on over any number of short lines.
+        # The size is counted per row, since quoted line breaks let one row span any number of short lines.
         nonlocal size
         for line in lines:
             if not size:  # Any row may start with a byte-order mark, since files joined by `cat` bring one each.

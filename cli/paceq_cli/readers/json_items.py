@@ -1,4 +1,8 @@
-"""JSON Lines, and a JSON array taken apart one element at a time."""
+"""JSON Lines, and a JSON array taken apart one element at a time.
+
+An array may be larger than memory, or still arriving through a pipe. So `_Scanner` only finds where each element ends,
+by counting brackets outside strings. The element is then parsed by `decode`, exactly as a line of JSON Lines is.
+"""
 
 import io
 import re
@@ -10,8 +14,9 @@ from paceq.values.codec import MAX_BYTES, MAX_DEPTH, decode
 from paceq_cli.readers.text import BOM, BadInput, line_items, read_chunks, require_decoded, too_long
 
 _SPACE = re.compile(rf"[ \t\r\n{BOM}]*+")
-_BARE = re.compile(r"[^\s,\]]*+")
-_IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_BARE = re.compile(r"[^\s,\]]*+")  # A number, true, false or null.
+_IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)  # The inside of a string, up to its closing quote.
+# Everything up to the next bracket that is outside a string.
 _UP_TO_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|"{_IN_STRING.pattern}")*+', re.DOTALL)
 _NOT_A_NUMBER = re.compile(r"(?:^|[:,\[])\s*(?:NaN|-?Infinity)\s*(?:$|[,\]}])")
 _TRY_JSONL = "for one value a line, use --input-format jsonl"
@@ -77,11 +82,13 @@ class _Scanner:
                 return self._text[self._position : self._position + 1]
 
     def accept(self, character: str) -> bool:
+        """Consume the next character if it is this one, and return whether it was."""
         found = self.peek() == character
         self._position += found
         return found
 
     def take_value(self) -> str:
+        """Consume the next value, and return its text."""
         first = self.peek()
         self._value, self._value_line = io.StringIO(), self.line
         if first not in ("[", "{", '"'):

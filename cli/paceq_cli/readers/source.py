@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from paceq.errors import EncodeError, InvalidInput
 from paceq.values.codec import encode
 from paceq_cli.paths import extension, names_descriptor
-from paceq_cli.readers.delimited import delimited_records
+from paceq_cli.readers.delimited import delimited_rows
 from paceq_cli.readers.json_items import array_items, jsonl_items
 from paceq_cli.readers.table import Layout, table_items
 from paceq_cli.readers.text import BadInput, line_items, null_items, read_lines
@@ -103,9 +103,11 @@ class Source:
         return Checked(count, digest.hexdigest(), columns)
 
     def _read(self) -> Iterator[tuple[Any, bytes]]:
+        """Yield each item with its encoding, and put the file's name and the line into any error."""
         column = self.column
         try:
-            # Not sys.stdin: a thread still blocked on it at exit holds its lock, and Python aborts.
+            # Descriptor 0 is opened afresh. A thread that is blocked on sys.stdin at exit holds its lock, which makes
+            # Python abort.
             with open(0 if self.path is None else self.path, "rb", closefd=self.path is not None) as stream:
                 for number, item in self._numbered(stream):
                     if column is not None and not (isinstance(item, dict) and column in item):
@@ -116,22 +118,23 @@ class Source:
                         raise BadInput(number, str(error)) from None
                     yield item, encoded
         except BadInput as error:
-            place = "record" if self._null else "row" if self.format == "xlsx" else "line"
-            raise InvalidInput(f"{self.name}, {place} {error.number}: {error}") from None
+            unit = "record" if self._null else "row" if self.format == "xlsx" else "line"
+            raise InvalidInput(f"{self.name}, {unit} {error.number}: {error}") from None
         except InvalidInput as error:
             raise InvalidInput(f"{self.name}: {error}") from None
         except OSError as error:
             raise _unreadable(self.name, error) from None
 
     def _numbered(self, stream: io.BufferedReader) -> Iterator[tuple[int, Any]]:
+        """Pick the format's reader."""
         if self.format == "xlsx":
-            from paceq_cli.readers.workbook import sheet_records
+            from paceq_cli.readers.workbook import sheet_rows  # It is imported here for start-up time.
 
-            return table_items(sheet_records(stream, self._sheet, self._layout.header_row), self._layout)
+            return table_items(sheet_rows(stream, self._sheet, self._layout.header_row), self._layout)
         if self.format in _DELIMITED:
             lines = read_lines(stream, self._encoding)
-            records = delimited_records(lines, self._delimiter, self.format == "tsv", self._quotes, self._layout)
-            return table_items(records, self._layout)
+            rows = delimited_rows(lines, self._delimiter, self.format == "tsv", self._quotes, self._layout)
+            return table_items(rows, self._layout)
         readers = {"lines": null_items if self._null else line_items, "jsonl": jsonl_items, "json": array_items}
         return readers[self.format](stream, self._encoding)
 
@@ -142,6 +145,7 @@ class Source:
 
 
 def _is_regular(path: str) -> bool:
+    """Whether the path is an ordinary file, which can be read twice. A folder or a missing file is refused."""
     try:
         mode = os.stat(path).st_mode
     except OSError as error:

@@ -1,4 +1,10 @@
-"""Rows of cells, from CSV or a sheet, as dicts: which row is the header, and what the columns are called."""
+"""Makes a dict of each row of cells, from CSV or a sheet: finds the header, and names the columns.
+
+The header is normally the first row, but exports often put a title above it. Unless the user chose a row, the first few
+are searched for one that fills more cells than all above it, and `_is_under_title` weighs the signs that it is the
+header. A wrong guess would silently drop or mislabel items, so a doubtful case is refused, with the option that decides
+it.
+"""
 
 import re
 from collections import Counter
@@ -9,19 +15,20 @@ from typing import NamedTuple
 
 from paceq_cli.readers.text import BadInput
 
-# A title seldom has more lines, and the more rows are taken for one, the more a wrong guess would drop.
+# The most rows that are taken for a title. Few titles have more, and a wrong guess would drop them all.
 MOST_TITLE_ROWS = 8
-# A number, date, URL or e-mail address. A bare year is as likely to name a column.
+# What looks like data and not like a column's name: a number, date, URL or e-mail address. A bare year is left out,
+# since it often names a column.
 _DATA = re.compile(r"(?!(?:19|20)\d\d$)(?:[-+]?\d[\d.,:/ T-]*|\w+://\S+|[^\s@]+@[^\s@]+)")
-_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)  # The first cell of a row of sums.
 
 
-class Record(NamedTuple):
-    """A row that is not blank. `number` is the line or sheet row where it starts."""
+class InputRow(NamedTuple):
+    """A row that is not blank."""
 
-    number: int
+    number: int  # The line, or row of the sheet, where it starts, counted from 1.
     cells: list[str]
-    after_blank: bool = False
+    after_blank: bool = False  # Whether a blank row came just before it.
 
     @property
     def filled(self) -> list[str]:
@@ -34,37 +41,37 @@ class AmbiguousHeader(BadInput):
 
 @dataclass(frozen=True)
 class Layout:
-    """What the user said about a table. `look_ahead` is false for a pipe, where reading on could block."""
+    """What is known of a table before it is read."""
 
-    header_row: int | None
-    names: list[str] | None
-    column: str | None
-    look_ahead: bool
-    notify: Callable[[str], None]
+    header_row: int | None  # The header's number. 0 means that there is no header, and None that it is to be found.
+    names: list[str] | None  # The names from --header-names, or None to use the header's.
+    column: str | None  # The name from --column, which also marks the row that holds it as the header.
+    look_ahead: bool  # Whether rows may be read before they are needed. In a pipe that could block.
+    notify: Callable[[str], None]  # It tells the user of something that was skipped or assumed.
 
 
-def without_blanks(rows: Iterator[tuple[int, list[str]]]) -> Iterator[Record]:
+def without_blanks(rows: Iterator[tuple[int, list[str]]]) -> Iterator[InputRow]:
     after_blank = False
     for number, cells in rows:
         if "".join(cells).strip():
-            yield Record(number, cells, after_blank)
+            yield InputRow(number, cells, after_blank)
             after_blank = False
         else:
             after_blank = True
 
 
-def find_header(records: Iterator[Record], layout: Layout) -> tuple[int, list[Record]]:
-    """The header's position among the records that were read to find it, and those records."""
-    seen = list(islice(records, 2))
+def find_header(rows: Iterator[InputRow], layout: Layout) -> tuple[int, list[InputRow]]:
+    """Read as few rows as will show the header. Return its index among them, and those rows."""
+    seen = list(islice(rows, 2))
     if layout.header_row is not None or len(seen) < 2 or layout.column in seen[0].filled:
         return 0, seen
     for position in range(1, MOST_TITLE_ROWS + 1):
         title, candidate = seen[:position], seen[position]
         width = len(candidate.filled)
-        wider = width > max(len(record.filled) for record in title)
+        wider = width > max(len(row.filled) for row in title)
         if not (wider or layout.look_ahead or width == 1 < len(candidate.cells)):
             break
-        seen.extend(islice(records, 1))
+        seen.extend(islice(rows, 1))
         if len(seen) == position + 1:
             break
         if wider and _is_under_title(title, candidate, seen[-1], layout.column):
@@ -72,19 +79,19 @@ def find_header(records: Iterator[Record], layout: Layout) -> tuple[int, list[Re
     return 0, seen
 
 
-def _is_under_title(title: list[Record], candidate: Record, below: Record, column: str | None) -> bool:
+def _is_under_title(title: list[InputRow], candidate: InputRow, below: InputRow, column: str | None) -> bool:
     """Whether `candidate`, which is wider than the rows above it, is the header and not a row that is too wide."""
     names = candidate.filled
     if column in names:
         return True
     if len(below.cells) < 2 or any(map(_DATA.fullmatch, names)):
         return False
-    remarks = all(record.filled[0].startswith("#") for record in title)
+    remarks = all(row.filled[0].startswith("#") for row in title)
     if remarks or (candidate.after_blank and not below.after_blank):
         return True
     data_below = any(map(_DATA.fullmatch, below.filled))
     first = title[0]
-    if first.cells[0].strip() and all(len(record.filled) == 1 for record in title):
+    if first.cells[0].strip() and all(len(row.filled) == 1 for row in title):
         sentence = len(first.cells[0].split()) > 2
         prose = all(cell.startswith(" ") for cell in candidate.cells[1:])
         if not prose and (sentence or data_below):
@@ -98,9 +105,9 @@ def _is_under_title(title: list[Record], candidate: Record, below: Record, colum
     )
 
 
-def table_items(records: Iterator[Record], layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
+def table_items(rows: Iterator[InputRow], layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header, with every named column, and an unnamed one only where it holds something."""
-    position, seen = find_header(records, layout)
+    position, seen = find_header(rows, layout)
     if not seen:
         if layout.header_row:
             raise BadInput(layout.header_row, "the input ends before this --header-row")
@@ -116,7 +123,7 @@ def table_items(records: Iterator[Record], layout: Layout) -> Iterator[tuple[int
     width, complete = len(names), all(names)
     repeated = header.cells if layout.header_row != 0 and len(header.filled) > 1 else None
     cells: list[str] = []
-    for number, cells, _ in chain(seen[position:], records):
+    for number, cells, _ in chain(seen[position:], rows):
         if cells == repeated:
             layout.notify("skipped rows that repeat the header")
         elif complete and len(cells) == width:
@@ -129,7 +136,7 @@ def table_items(records: Iterator[Record], layout: Layout) -> Iterator[tuple[int
         layout.notify(f"the last row, {cells[0]!r}, is an item like any other; delete it if it is a sum")
 
 
-def _names_in(header: Record, layout: Layout) -> list[str]:
+def _names_in(header: InputRow, layout: Layout) -> list[str]:
     if layout.header_row is None and layout.column not in header.filled and _DATA.fullmatch(header.filled[0]):
         raise BadInput(
             header.number,

@@ -1,4 +1,4 @@
-"""Text in pieces of bounded size, each handed on as soon as it arrives."""
+"""Reads text as lines, chunks or NUL-separated items. Each is bounded in size, and passed on as soon as it arrives."""
 
 import codecs
 import io
@@ -14,7 +14,7 @@ _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 class BadInput(InvalidInput):
-    """A fault at a numbered line or row. `Source` adds the file's name and the word for the place."""
+    """A fault at a numbered line or row. `Source` adds the file's name, and the word "line" or "row"."""
 
     def __init__(self, number: int, problem: str) -> None:
         super().__init__(problem)
@@ -68,7 +68,7 @@ def read_chunks(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
             yield decoder.decode(data)
         yield decoder.decode(b"", final=True)
     except UnicodeError:
-        yield "\udcff"  # Fails `require_decoded`, whose caller knows the place.
+        yield "\udcff"  # This fails `require_decoded`, whose caller knows the line.
 
 
 def line_items(stream: io.BufferedReader, encoding: str) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,8 @@
-"""One sheet of an Excel workbook, as rows of text."""
+"""One sheet of an Excel workbook, as rows of text.
+
+Calamine does the reading. The sheet's XML is also scanned for two things that Calamine would get wrong: a sheet too
+large to hold in memory, and formulas that have no saved result.
+"""
 
 import datetime
 import io
@@ -14,17 +18,17 @@ from xml.etree import ElementTree
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
 from paceq.errors import InvalidInput
-from paceq_cli.readers.table import Record, without_blanks
+from paceq_cli.readers.table import InputRow, without_blanks
 from paceq_cli.readers.text import BadInput
 
-MAX_UNPACKED = 1 << 30
-MAX_CELLS = 30_000_000
+MAX_UNPACKED = 1 << 30  # The most bytes of XML that a workbook may hold.
+MAX_CELLS = 30_000_000  # The most cells, empty or not, that a sheet may span.
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,3})(\d{1,10})"[^<>]*+(?<!/)>')
 # A cell with a formula and no value. With t="str", the formula's result is the empty text.
 _UNSAVED_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"(?![^<>]*t="str")[^<>]*+><f[^<]*+(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 
 
-def sheet_records(stream: io.BufferedReader, name: str | None, header_row: int | None) -> Iterator[Record]:
+def sheet_rows(stream: io.BufferedReader, name: str | None, header_row: int | None) -> Iterator[InputRow]:
     """The rows from `header_row` on, of the named sheet or else of the only visible one that has data."""
     file: IO[bytes] = stream if stream.seekable() else io.BytesIO(stream.read(MAX_UNPACKED))
     try:
@@ -45,7 +49,10 @@ def sheet_records(stream: io.BufferedReader, name: str | None, header_row: int |
 
 
 def _refuse_oversized(file: IO[bytes]) -> None:
-    """Calamine allocates a sheet's whole rectangle, so one stray cell in a far corner would abort the process."""
+    """Raise if the workbook would not fit in memory.
+
+    Calamine allocates a sheet's whole rectangle, so one stray cell in a far corner would abort the process.
+    """
     with zipfile.ZipFile(file) as archive:
         parts = [part for part in archive.infolist() if part.filename.endswith(".xml")]
         if sum(part.file_size for part in parts) > MAX_UNPACKED:
@@ -69,7 +76,10 @@ def _refuse_oversized(file: IO[bytes]) -> None:
 
 
 def _refuse_unsaved_formulas(file: IO[bytes], sheet: str) -> None:
-    """Libraries such as openpyxl write formulas without working them out, and Calamine reads those cells as empty."""
+    """Raise if a formula has no saved result.
+
+    Libraries such as openpyxl write formulas without working them out, and Calamine reads those cells as empty.
+    """
     with zipfile.ZipFile(file) as archive:
         if (part := _part_of(archive, sheet)) is None:
             return
@@ -100,7 +110,7 @@ def _part_of(archive: zipfile.ZipFile, sheet: str) -> str | None:
 
 
 def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+    return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
 
 
 def _pick_sheet(book: CalamineWorkbook, name: str | None) -> CalamineSheet | None:
@@ -124,6 +134,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _as_text(cell: object) -> str:
+    """Return a cell as the text that a CSV file would hold, so that both formats give the same items."""
     if isinstance(cell, str):
         return cell
     if isinstance(cell, CellError):

@@ -20,7 +20,7 @@ from paceq.inspection import (
 )
 from paceq.logs import shortened
 from paceq.units import format_duration, format_pace, plural
-from paceq_cli.render.text import Row, cell, indented, table
+from paceq_cli.render.text import TableRow, cell, indented, table
 
 
 def moment(time: float) -> str:
@@ -61,7 +61,7 @@ def overview(found: Overview) -> Iterator[str]:
 
 
 def _batches(found: Overview) -> Iterator[str]:
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for each in found.batches:
         done = f"{each.succeeded:,}/{each.total:,}{'' if each.sealed else '+'}"
         left = None if each.ended else _duration(each.eta)
@@ -72,8 +72,9 @@ def _batches(found: Overview) -> Iterator[str]:
 
 
 def _queues(found: Overview) -> Iterator[str]:
+    """Return the table of queues, without the reasons that the table of batches has already given."""
     said = {(reason.kind, reason.limit or reason.text) for batch in found.batches for reason in batch.reasons}
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for each in found.queues:
         state = "paused" if each.paused else "open"
         cells = each.name, state, each.waiting, each.delayed, each.running, _duration(each.oldest), each.workers
@@ -82,7 +83,7 @@ def _queues(found: Overview) -> Iterator[str]:
 
 
 def _jobs(jobs: list[ActorStatus]) -> Iterator[str]:
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for each in jobs:
         recent, held = each.recent, each.reasons[0].kind.replace("_", " ") if each.reasons else None
         cells = each.name, each.waiting + each.delayed, held, each.running, _pace(recent.throughput), recent.errors
@@ -91,13 +92,13 @@ def _jobs(jobs: list[ActorStatus]) -> Iterator[str]:
 
 
 def is_notable(limit: LimitStatus) -> bool:
-    """False for the limit with no bound that a job or batch gets when it declares none, while nothing acts on it."""
+    """Whether a limit is worth showing: it has a bound or keys, or an operator or a refusal has acted on it."""
     acted_on = limit.override or limit.key_override_count or limit.learned_rate or limit.throttled_until
     return bool(acted_on or limit.keyed or limit.bounds.rate or limit.bounds.concurrency)
 
 
 def limits(found: list[LimitStatus], reasons: bool = False) -> Iterator[str]:
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for each in found:
         bounds = each.bounds
         slots = None if each.keyed else each.auto_level or bounds.concurrency
@@ -110,6 +111,7 @@ def limits(found: list[LimitStatus], reasons: bool = False) -> Iterator[str]:
 
 
 def _limit_notes(limit: LimitStatus, said: list[Reason]) -> Iterator[str]:
+    """Yield what is unusual about a limit, apart from what the reasons in `said` already tell."""
     if not limit.declared:
         yield "no running worker or unfinished job declares it"
     elif len(limit.declared) > 1:
@@ -130,7 +132,7 @@ def _limit_notes(limit: LimitStatus, said: list[Reason]) -> Iterator[str]:
 
 
 def _workers(workers: list[WorkerStatus], now: float) -> Iterator[str]:
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for each in workers:
         memory = None if each.memory is None else f"{each.memory >> 20:,} MiB"
         cpu = None if each.cpu is None else f"{each.cpu:.0%}"
@@ -161,7 +163,7 @@ def batch(found: BatchStatus, failures: list[FailureGroup]) -> Iterator[str]:
     if failures:
         yield ""
         sampled = sum(group.count for group in failures)
-        rows: list[Row] = [
+        rows: list[TableRow] = [
             ((group.count, group.examples[0].id, shortened(f"{group.type}: {group.message}", 200)), [])
             for group in failures[:10]
         ]

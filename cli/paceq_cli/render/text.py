@@ -1,4 +1,4 @@
-"""Tables and JSON for a terminal, in which users' names, items and errors stay text."""
+"""Tables and JSON for a terminal. Users' names, items and errors are escaped, so that they cannot control it."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,15 +11,15 @@ from rich.cells import cell_len
 from paceq import values
 from paceq.logs import hide_passwords, printable
 
-Row = tuple[Sequence[object], Sequence[str]]  # its cells, and lines to go under it
+TableRow = tuple[Sequence[object], Sequence[str]]  # A row's cells, and lines of notes to go under it.
 
 
 def cell(value: object) -> str:
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
-def table(heads: str, rows: Sequence[Row]) -> Iterator[str]:
-    """`heads` are split at `|`; one that starts with `>` is of a column of numbers."""
+def table(heads: str, rows: Sequence[TableRow]) -> Iterator[str]:
+    """Yield a table's lines. `heads` are separated by `|`, and one that starts with `>` is aligned to the right."""
     names = heads.split("|")
     texts = [[name.lstrip(">") for name in names], *([cell(value) for value in cells] for cells, _ in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
@@ -42,7 +42,7 @@ def indented(text: str) -> Iterator[str]:
 
 
 def _plain(value: Any) -> Any:
-    """Unlike `msgspec.to_builtins`, it gives an error's fields their names."""
+    """Convert structs to dicts and hide passwords. `msgspec.to_builtins` would make an `Error` a bare list."""
     if isinstance(value, msgspec.Struct):
         fields = msgspec.structs.asdict(value)
         return {
@@ -56,5 +56,5 @@ def _plain(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
-    """One line, in ASCII, so that it holds no escape sequence."""
+    """Return one line of JSON. It is all ASCII, so it holds nothing that a terminal would act on."""
     return json.dumps(_plain(value))

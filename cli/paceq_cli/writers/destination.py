@@ -1,4 +1,9 @@
-"""Where output goes: a file that is replaced whole or not at all, or a stream that is written in place."""
+"""Where output goes: a file that is replaced whole or not at all, or a stream that is written directly.
+
+A file is written under a hidden name that ends in `.part`, beside its final one, and is renamed when it is complete.
+The writer holds a lock on it meanwhile. So a partial file with no lock was left by a killed run, and the next run
+removes it.
+"""
 
 import fcntl
 import glob
@@ -18,7 +23,7 @@ class Destination:
     def __init__(self, path: str | None, input_path: str | None) -> None:
         self._path = path
         self._name = "standard output" if path is None else f"-o {path}"
-        self._file: str | None = None
+        self._file: str | None = None  # The real path of the file to replace, or None for a stream.
         self._is_spared = False
         try:
             self._check(input_path)
@@ -71,10 +76,11 @@ class Destination:
 
 @contextmanager
 def _replacing(path: str, unless: Callable[[], bool]) -> Iterator[int]:
+    """Yield the descriptor of a partial file, and rename it to `path` afterwards, `unless` that says not to."""
     folder, name = os.path.split(path)
     stem, earlier = os.path.join(folder, f".{name[:50]}."), _stat(path)
     _remove_abandoned(stem)
-    # Private from the start where a file is replaced, since that one may be private too.
+    # If it replaces a file, it starts out private, since that file may be private too.
     partial, descriptor = _create_locked(stem, 0o600 if earlier else 0o666)
     try:
         if earlier:
@@ -92,7 +98,7 @@ def _replacing(path: str, unless: Callable[[], bool]) -> Iterator[int]:
 
 
 def _create_locked(stem: str, mode: int) -> tuple[str, int]:
-    """A new partial file. Its lock, which the kernel frees however we die, says that it is still being written."""
+    """Create a partial file, and return its path and descriptor. The kernel frees its lock however we die."""
     while True:
         partial = f"{stem}{os.urandom(4).hex()}.part"
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)

@@ -21,8 +21,8 @@ def jsonl_line(row: Row) -> bytes:
     return _FAILURE % (row.index, item, error.encode(errors="backslashreplace"), row.attempts)
 
 
-class PlacedValues:
-    """`value_line` for rows in input order. An item with no outcome yet is an empty line too, as a failure is."""
+class AlignedValues:
+    """`value_line` for rows in input order, with an empty line for each missing item, so that line n is item n."""
 
     def __init__(self) -> None:
         self._next = 0
@@ -33,7 +33,7 @@ class PlacedValues:
 
 
 def value_line(row: Row) -> bytes:
-    """A string raw and any other value as JSON. A failure is an empty line, so that later lines keep their place."""
+    """Write a string as it is, and any other value as JSON. A failure is an empty line, to keep lines aligned."""
     if row.error is not None:
         return b"\n"
     value = canonical(row.value or b"null")

@@ -13,7 +13,7 @@ from paceq.batches.rows import Row
 from paceq.errors import InvalidInput
 from paceq_cli.paths import extension
 from paceq_cli.writers.destination import Destination
-from paceq_cli.writers.lines import PlacedValues, jsonl_line, value_line
+from paceq_cli.writers.lines import AlignedValues, jsonl_line, value_line
 from paceq_cli.writers.table import Table
 from paceq_worker.runs.journal import write_all
 
@@ -24,7 +24,7 @@ class Output(NamedTuple):
     """An open output. `write` passes its rows on at once, except in CSV, which is written at the end."""
 
     write: Callable[[list[Row]], None]
-    spare: Callable[[], bool]  # See `Destination.spare`.
+    spare: Callable[[], bool]  # It leaves an existing file as it is, and returns whether there is one.
 
 
 def open_output(
@@ -48,7 +48,7 @@ def open_output(
     destination = Destination(path, input_path)
     if format == "csv":
         return _table_output(destination)
-    return _line_output(destination, jsonl_line if format == "jsonl" else PlacedValues() if ordered else value_line)
+    return _line_output(destination, jsonl_line if format == "jsonl" else AlignedValues() if ordered else value_line)
 
 
 @contextmanager

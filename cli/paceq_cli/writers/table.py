@@ -1,4 +1,8 @@
-"""CSV output, kept on disk until every column is known."""
+"""CSV output.
+
+The header comes first, but any row may bring a new column. So rows are kept in a temporary file as JSON, and the CSV is
+written at the end. An item or value that is a dict gets one column per key, and any other gets a single column.
+"""
 
 import csv
 import io
@@ -11,9 +15,12 @@ import msgspec
 from paceq.batches.rows import Row
 from paceq.values.codec import canonical, decode
 
-# Values whose keys are data, such as word counts, would otherwise make every row as wide as all rows together.
+# The most columns that keys may add. Without a bound, values whose keys are data, such as word counts, would make every
+# row as wide as all rows together.
 MAX_COLUMNS = 1000
+# How a cell starts if a spreadsheet would run it as a formula.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# Cells that start so but are safe: a signed number, or a lone dash.
 _HARMLESS = re.compile(r" *(?:[+-](?:\d[\d.,]*+|\.\d++)(?:[eE][+-]?\d++)?%?|-) *", re.ASCII)
 
 # A row's cells by key, or one cell that holds all of it.
@@ -21,11 +28,11 @@ _Cells = dict[str, str] | str | None
 
 
 class _Columns:
-    """The columns of the items, or those of the values: a column a key, and one for whatever is not spread out."""
+    """The columns of the items, or those of the values: one per key, and one for whatever is not spread out."""
 
     def __init__(self) -> None:
-        self.keys: dict[str, None] = {}
-        self.has_whole = False
+        self.keys: dict[str, None] = {}  # The keys so far, as an ordered set.
+        self.has_whole = False  # Whether some row needs the column for a whole value.
 
     def add(self, value: Any) -> _Cells:
         if isinstance(value, dict) and value:
@@ -84,6 +91,7 @@ class Table:
             yield _as_csv([*self._items.cells(item), *self._values.cells(value), error] for item, value, error in rows)
 
     def _header(self) -> list[str]:
+        """Return the columns' names. One that is already taken gets a prefix that says where it comes from."""
         header: dict[str, None] = {}
         for prefix, names in (
             ("input.", self._items.names("item")),
@@ -98,6 +106,7 @@ class Table:
 
 
 def _cell(value: Any) -> str:
+    """Return a value's text. A leading apostrophe keeps a spreadsheet from running it as a formula."""
     if isinstance(value, str):
         return "'" + value if _FORMULA.match(value) and not _HARMLESS.fullmatch(value) else value
     return "" if value is None else msgspec.json.encode(value).decode()

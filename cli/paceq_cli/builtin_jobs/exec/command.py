@@ -1,6 +1,9 @@
-"""The job behind `--exec`.
+"""The job behind `--exec`: runs one item's command, and returns its output.
 
-It does not use asyncio's subprocesses, which cost a thread each on Python 3.11 and wait for a command's pipes to close.
+Each command leads a process group. If the job is stopped, the group gets SIGTERM and then SIGKILL. If the whole worker
+is killed, the program in `guard.py` kills the groups, since it is told of each.
+
+asyncio's subprocesses are not used. They cost a thread each on Python 3.11, and wait for a command's pipes to close.
 """
 
 import asyncio
@@ -23,6 +26,7 @@ from paceq_cli.builtin_jobs.specs import CommandSpec
 _GRACE = 1.0  # Seconds between SIGTERM and SIGKILL.
 _POLL = 0.25  # Seconds between checks of whether a command has exited, while its pipes are open.
 _LAST_OUTPUT = 0.5  # Seconds that a filter, such as the `tee` of `exec > >(tee log)`, gets to finish after the command.
+# Failures to start a command that a retry would not mend.
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.ENOEXEC, errno.E2BIG, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
@@ -71,6 +75,7 @@ class CommandRunner:
             streams.close()
 
     def _tell_guard(self, group: int) -> None:
+        """Tell the guard that a group has started or, with a negative number, that it is over."""
         self._guard_input.write(b"%d\n" % group)
 
 
@@ -79,7 +84,8 @@ def _start(argv: list[str], streams: Streams) -> subprocess.Popen[bytes]:
         child_ends.callback(os.close, stdout := streams.pipe(is_stdout=True))
         child_ends.callback(os.close, stderr := streams.pipe(is_stdout=False))
         try:
-            # Outside the job's context, or the worker would end a stopped command too, with less grace than `_end`.
+            # It is started outside the job's context. Otherwise the worker would also end it when the job is stopped,
+            # with less grace than `_end` gives.
             return contextvars.Context().run(
                 subprocess.Popen, argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True
             )

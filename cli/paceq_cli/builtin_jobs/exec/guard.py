@@ -11,13 +11,13 @@ import time
 
 def main() -> None:
     groups: set[int] = set()
-    while news := os.read(0, 1 << 20):  # more than a pipe holds, so no line is cut
+    while news := os.read(0, 1 << 20):  # This is more than a pipe holds, so no line is cut in two.
         for group in map(int, news.split()):
             if group > 0:
                 groups.add(group)
             else:
                 groups.discard(-group)
-        time.sleep(0.02)  # waking for each line would cost a twentieth of a quick command
+        time.sleep(0.02)  # Waking for each line would add a twentieth to the cost of a quick command.
     for group in groups:
         signal_group(group, signal.SIGKILL)
 

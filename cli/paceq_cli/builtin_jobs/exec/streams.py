@@ -23,7 +23,7 @@ class Streams:
         self._stdout = bytearray()
         self._limit = limit
         self._unclosed = unclosed
-        self._is_late = False
+        self._is_late = False  # It becomes True once the item's value has been taken.
         self._stderr_end = b""
         self._unshown: dict[int, bytes] = {}  # For each open pipe, the start of a line that has not ended yet.
         unclosed.add(self)

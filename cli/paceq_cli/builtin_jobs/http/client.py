@@ -1,4 +1,14 @@
-"""The job behind `--http`."""
+"""The job behind `--http`: sends one item's request, and turns the reply into a value or an error.
+
+Three rules shape it:
+
+- A POST or PATCH must not take effect twice unless the user gave --retries. So each attempt counts the requests that
+  reached a server, and after one of those any failure is a `Fail`, which is never retried. A 429, 307 or 308 is not
+  counted, since it says that nothing was done.
+- No secret may be stored or shown. Values and errors pass through the `Redactor`, and aiohttp's own errors, which quote
+  the request, are replaced.
+- No secret may go to another origin, so redirects are followed here and not by aiohttp.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -14,7 +24,7 @@ from yarl import URL
 
 from paceq.errors import Fail
 from paceq_cli.builtin_jobs.http.proxies import Proxies
-from paceq_cli.builtin_jobs.http.request import Request, RequestTemplate
+from paceq_cli.builtin_jobs.http.request import HttpRequest, RequestTemplate
 from paceq_cli.builtin_jobs.http.url import url_as_given
 from paceq_cli.builtin_jobs.specs import HttpSpec
 
@@ -26,8 +36,9 @@ _MAX_HEADERS = 1000
 # Seconds for which a connection may be idle and still be reused. A server closes idle connections, seldom in under a
 # second. A request that crosses that closing is lost, yet looks just like one that was acted on and got no reply.
 _MAX_IDLE = 0.25
-_ERROR_READ = 16384  # Far more than is shown, so that a secret is whole when it is looked for.
-_ERROR_SHOWN = 500
+# Bytes of an error's body to read. It is far more than is shown, so that no secret is cut in two and missed.
+_ERROR_READ = 16384
+_ERROR_SHOWN = 500  # Characters of it to show.
 _HEADERS_FOR_ANY_ORIGIN = {"accept", "accept-encoding", "accept-language", "content-type", "range", "user-agent"}
 
 _connections: ContextVar[int] = ContextVar("connections")
@@ -48,6 +59,8 @@ class HttpError(aiohttp.ClientResponseError):
 
 
 class _Connector(aiohttp.TCPConnector):
+    """Counts each connection that a request gets, in `_connections`."""
+
     async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*args, **kwargs)
         _connections.set(_connections.get() + 1)
@@ -88,14 +101,15 @@ class Client:
         except Exception as error:
             kind = Fail if isinstance(error, ValueError | aiohttp.ClientSSLError) else ConnectionError
             failure = kind(self._redactor.text(f"{type(error).__name__}: {error}"))
-        # Raised out here, it has no context: aiohttp's errors quote the URL and the headers.
+        # It is raised outside the `except` blocks so that it has no context, since aiohttp's errors quote the URL and
+        # the headers.
         if self._send_once and _connections.get():
             if isinstance(failure, HttpError) and failure.status < 500 and _connections.get() == 1:
                 raise Fail(str(failure))
             raise Fail(f"{failure} (the {request.method} may have taken effect; only --retries sends it again)")
         raise failure
 
-    async def _fetch(self, request: Request) -> Any:
+    async def _fetch(self, request: HttpRequest) -> Any:
         for _ in range(_MAX_REDIRECTS + 1):
             sent = request.with_login_in_header()
             async with self._session.request(
@@ -152,7 +166,7 @@ class Client:
         shown = " ".join(self._redactor.text(text[:_ERROR_READ]).split())[:_ERROR_SHOWN]
         return "".join(filter(str.isprintable, shown))
 
-    def _redirected(self, request: Request, status: int, location: str) -> Request:
+    def _redirected(self, request: HttpRequest, status: int, location: str) -> HttpRequest:
         """The request to make next. aiohttp's own redirects would carry a header like X-Api-Key to any host."""
         method, old, headers, body = msgspec.structs.astuple(request)
         url = url_as_given(location, old)
@@ -172,13 +186,14 @@ class Client:
             headers = [h for h in headers if h[0].lower() in _HEADERS_FOR_ANY_ORIGIN and not self._holds_secret(h[1])]
         elif (old.user or old.password) and not url.user:
             url = url.with_user(old.user or "").with_password(old.password)
-        return Request(method, url, headers, body)
+        return HttpRequest(method, url, headers, body)
 
     def _holds_secret(self, text: str) -> bool:
         return self._redactor.text(text) != text
 
 
 def _same_origin(old: URL, new: URL) -> bool:
+    """Whether a redirect stays with the same server. A move from HTTP to HTTPS on the usual ports does."""
     before, after = (old.scheme, old.port), (new.scheme, new.port)
     return old.host == new.host and (before == after or (before, after) == (("http", 80), ("https", 443)))
 

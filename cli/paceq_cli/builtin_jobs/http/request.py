@@ -15,32 +15,34 @@ from paceq_cli.builtin_jobs.http.url import UrlTemplate
 from paceq_cli.builtin_jobs.specs import HttpSpec
 from paceq_cli.builtin_jobs.templates import Field, Secret, Template
 
-Pieces = list[str | Callable[[Any], str]]
+Pieces = list[str | Callable[[Any], str]]  # Fixed text, and functions that give an item's text.
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
-class Request(msgspec.Struct):
+class HttpRequest(msgspec.Struct):
+    """One item's request, with its secrets filled in."""
+
     method: str
     url: URL
     headers: list[tuple[str, str]]
     body: bytes | None
 
-    def __repr__(self) -> str:  # Error reporters print local variables.
+    def __repr__(self) -> str:  # It hides the secrets, since error reporters print local variables.
         return f"<{self.method} request>"
 
-    def with_login_in_header(self) -> "Request":
+    def with_login_in_header(self) -> "HttpRequest":
         """The request as it is sent. aiohttp would encode a URL's login as Latin-1, where curl uses UTF-8."""
         if not (self.url.user or self.url.password):
             return self
         headers = self.headers
         if not any(name.lower() == "authorization" for name, _ in headers):
             headers = [*headers, ("Authorization", f"Basic {_login(self.url)}")]
-        return Request(self.method, self.url.with_user(None), headers, self.body)
+        return HttpRequest(self.method, self.url.with_user(None), headers, self.body)
 
 
 class RequestTemplate:
-    """Raises InvalidInput for a spec that no item could make a request of."""
+    """Makes each item's request. Creating it raises `InvalidInput` if the spec could not work for any item."""
 
     def __init__(self, spec: HttpSpec) -> None:
         self._method = spec.method
@@ -58,11 +60,11 @@ class RequestTemplate:
             secrets[_login(origin)] = "LOGIN"
         self.redactor = Redactor(secrets)
 
-    def render(self, item: Any) -> Request:
+    def render(self, item: Any) -> HttpRequest:
         try:
             headers = [(name, _join(pieces, item)) for name, pieces in self._headers]
             body = None if self._body is None else _join(self._body, item).encode()
-            return Request(self._method, self._url.render(item), headers, body)
+            return HttpRequest(self._method, self._url.render(item), headers, body)
         except UnicodeError:
             pass  # The error holds the text, secrets included, so it must not become the context of the next.
         raise Fail("the item is not valid Unicode")
@@ -89,6 +91,10 @@ def _header_text(field: Field, item: Any) -> str:
 
 
 def _body_pieces(template: Template) -> Pieces:
+    """Prepare a JSON body, in which a placeholder is escaped text inside a string, and a JSON value outside one.
+
+    A sample with dummy values is built along the way. It tells which case applies, and whether the body is JSON at all.
+    """
     pieces: Pieces = []
     sample = ""
     for part in template:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# Anything shorter turns up in a reply by chance, and replacing it there would corrupt results.
+# A secret shorter than this is removed only from errors. It may turn up in a value by chance, and replacing it there
+# would corrupt the result.
 _SHORTEST_IN_VALUES = 6
 
 
@@ -44,6 +45,7 @@ def _pattern(secret: str) -> re.Pattern[str]:
 
 
 def _spellings(character: str) -> str:
+    """Return a pattern for every way in which a reply may write this character."""
     if character.isascii() and character.isalnum():
         return character
     percent = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode())

@@ -1,4 +1,9 @@
-"""From an `--http` template to an item's URL, with each value held to the place where it lands."""
+"""From an `--http` template to an item's URL.
+
+The template is split once into login, host, path segments and query. Each value is escaped or checked for the part that
+it lands in, so that no item can reach another host or resource than the template means. A template that starts with a
+bare placeholder takes a whole URL from the item.
+"""
 
 import re
 import string
@@ -16,6 +21,8 @@ _HOST = re.compile(r"[\w.:-]+")
 
 
 class UrlTemplate:
+    """Makes each item's URL. Creating it raises `InvalidInput` if the template is no URL."""
+
     def __init__(self, template: Template) -> None:
         text = _marked(template)
         if "#" in text:
@@ -26,6 +33,7 @@ class UrlTemplate:
         if re.search(rf"\w{MARK}+(:[\d{MARK}]+)?$", start):
             raise InvalidInput("--http has a placeholder that would lengthen the host's name; put a / before it")
         pending = fields(template)
+        # The field that gives a whole URL, if the template starts with one.
         self._whole = pending.pop(0) if start == MARK else None
         login, at, host = ("" if self._whole else start).rpartition("@")
         self._login = unmark(login + at, pending)
@@ -117,7 +125,8 @@ def _fill(parts: tuple[str | Field, ...], item: Any) -> str:
 
 def _segment(parts: tuple[str | Field, ...], item: Any) -> str:
     text = _fill(parts, item)
-    # No escape is safe for these: servers read %2E%2E as "..", and DELETE /users/ is not about one user.
+    # These are refused, since escaping does not help: servers read %2E%2E as "..", and an empty segment would turn
+    # DELETE /users/{} into a request about all users.
     if text in ("", ".", "..") and (found := fields(parts)):
         raise Fail(f"{found[0]} makes the path segment {text!r}, which would name another resource")
     return text
