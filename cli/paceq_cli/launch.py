@@ -15,7 +15,7 @@ from paceq_worker import green
 from paceq_worker.runs.code.fingerprint import Fingerprint, digest_of_file
 from paceq_worker.runs.loop import new_queue
 from paceq_worker.runs.queued import Queued
-from paceq_worker.runs.sizing import DEFAULT_SLOTS
+from paceq_worker.runs.setup import DEFAULT_SLOTS
 from paceq_worker.supervisor.parent import Settings, Supervisor
 from paceq_worker.targets import load_job_with_files
 
@@ -23,15 +23,15 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".pl", "
 
 
 class Launch:
-    """`target` is a JOB, or the spec of --http or --exec. Workers start first, and boot while the input is checked."""
+    """The job of a run, and its `Workers`. `target` is a JOB, or the spec of --http or --exec."""
 
     def __init__(self, target: str | Spec, processes: int, shutdown_timeout: float) -> None:
         self.queue = new_queue()
         self._target, self._processes, self._shutdown_timeout = target, processes, shutdown_timeout
         self._supervisor: Supervisor | None = None
-        self._code: dict[str, str] = {}  # the digest of each of a JOB's files as it was loaded, by its path
-        self.slots = 0
-        self.queued = Queued()
+        self._code: dict[str, str] = {}  # The digest of each of a JOB's files as it was loaded, by its path.
+        self.slots = 0  # How many the workers have between them. It is 0 until they start.
+        self.queued = Queued()  # The jobs that the run's own jobs have sent.
 
     @property
     def error(self) -> Exception | None:
@@ -39,13 +39,14 @@ class Launch:
 
     @property
     def identity(self) -> list[Any]:
-        """What tells this job from another of its name."""
+        """What tells this job from another of its name. Settings that cannot change a result are left out."""
         if isinstance(self._target, str):
             return []
         fields = msgspec.to_builtins(self._target)
         return [{name: value for name, value in fields.items() if name not in ("resend", "max_response")}]
 
     def load(self) -> Actor[Any, Any]:
+        """Load the job into this process, and have the workers refuse any other version of its files."""
         logs.prepare()
         green.forbid_patching()
         if isinstance(self._target, str):
@@ -65,7 +66,7 @@ class Launch:
         return {Path(path).name: digest for path, digest in self._code.items()}
 
     def provide(self, bound: int | None) -> None:
-        """Have workers with slots enough for a limit's `bound`, else the default. Call it before they have work."""
+        """Start workers with `bound` slots, or the default. Any that have fewer are killed, so call this early."""
         slots = bound or DEFAULT_SLOTS
         if slots <= self.slots:
             return
@@ -101,7 +102,7 @@ def _is_readable(path: str | Path) -> bool:
 
 
 def _is_script(path: str) -> bool:
-    """Other files that a command names may be logs or databases, which change as it runs."""
+    """Whether a file counts as code. Other files that a command names may be logs, which change as it runs."""
     if not _is_readable(path):
         return False
     with open(path, "rb") as file:
@@ -109,5 +110,5 @@ def _is_script(path: str) -> bool:
 
 
 def job_from(text: str) -> Any:
-    """Called in each worker process."""
+    """Build the job of --http or --exec from its spec as JSON. Each worker process calls this."""
     return build(msgspec.json.decode(text, type=Spec))

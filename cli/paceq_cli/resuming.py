@@ -10,33 +10,41 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
-from paceq import Broker, InvalidInput, values
+from dramatiq import Actor
+
+from paceq import values
+from paceq.batches.definition import BatchOptions
+from paceq.errors import InvalidInput
 from paceq.store.connection.urls import redact
 from paceq.units import plural
+from paceq_cli.launch import Launch
 from paceq_cli.readers import Source
 from paceq_worker.runs.code.fingerprint import Fingerprint, changed_part
 from paceq_worker.runs.display.terminal import say
 from paceq_worker.runs.fallback import Fallback
 from paceq_worker.runs.journal import Journal
-from paceq_worker.runs.journals import fallbacks_of, next_journal, open_journal, replace_earlier_runs
-from paceq_worker.runs.recovery import check_input, recover, start_anew
+from paceq_worker.runs.journals import fallbacks_of
+from paceq_worker.runs.recovery import check_input
+from paceq_worker.runs.setup import Start, open_run
 
+# The flag that says what becomes of the earlier run, or None if none was given.
 Mode = Literal["--resume", "--keep-results", "--retry-failed", "--restart"] | None
 _FLAGS = ("--resume", "--keep-results", "--retry-failed", "--restart")
 
 
 class Input(NamedTuple):
-    """A checked file, or a pipe whose first item has come. `total` counts no more than `--first`."""
+    """A run's input: a file that was checked, or a pipe whose first item has come."""
 
-    items: Iterable[Any]
-    path: str | None
-    digest: str
-    total: int | None
-    columns: list[str]
-    is_trial: bool
+    items: Iterable[Any]  # No more than --first asks for.
+    path: str | None  # The file's real path, or None for a pipe.
+    digest: str  # Of a file's items, or of a pipe's first.
+    total: int | None  # How many `items` there are, or None for a pipe.
+    columns: list[str]  # The names of the items' fields. It is empty if they have none.
+    is_trial: bool  # Whether --first leaves items out, or may do so.
 
 
 def open_input(source: Source, first: int | None) -> Input:
+    """Check a file to its end, or wait for a pipe's first item, so that the run can be told from other runs."""
     if source.is_file and source.path:
         count, digest, columns = source.check()
         total = min(count, first or count)
@@ -50,32 +58,24 @@ def open_input(source: Source, first: int | None) -> Input:
 
 @contextmanager
 def journal_for(
-    identity: Any, code: Fingerprint, source: Source, given: Input, mode: Mode, broker: Broker
+    actor: Actor[Any, Any], options: BatchOptions, launch: Launch, source: Source, given: Input, mode: Mode
 ) -> Iterator[Journal]:
     """Give the run's journal, locked, and holding only outcomes that are to be kept."""
-    resume = mode not in (None, "--restart")
-    with ExitStack() as stack:
-        journal = stack.enter_context(open_journal(identity, given.path, given.digest, resume))
-        if resume:
-            recover(journal, broker)
+    start: Start = "repeat" if mode is None else "restart" if mode == "--restart" else "resume"
+    code, remedy = launch.fingerprint(), "use --restart to drop the earlier results"
+    with open_run(
+        actor, options, start, source=given.path, digest=given.digest, variant=launch.identity, if_input_changed=remedy
+    ) as journal:
+        if start == "resume":
             _check_resume(journal, code, source, given, mode)
-        elif mode == "--restart":
-            start_anew(journal, broker)
-            replace_earlier_runs(journal, keep_awhile=False)
-        elif journal.state.finished and not journal.is_empty:
-            fresh = next_journal(journal)
-            stack.close()
-            journal = stack.enter_context(fresh)
-        else:
-            recover(journal, broker)
-            if journal.succeeded:
-                raise InvalidInput(
-                    f"an unfinished run of this job on {source.name} holds {journal.succeeded:,} results "
-                    f"({journal.id}); add --resume to keep them and continue, or --restart to run every item again"
-                )
-            start_anew(journal, broker)
+        elif journal.succeeded:
+            raise InvalidInput(
+                f"an unfinished run of this job on {source.name} holds {journal.succeeded:,} results "
+                f"({journal.id}); add --resume to keep them and continue, or --restart to run every item again"
+            )
         state = journal.state
-        state.began = state.began if resume else time.time()
+        state.began = state.began if start == "resume" else time.time()
+        # A trial that continues a whole run leaves it a whole run.
         state.trial = given.is_trial and (state.trial or not journal.extent)
         state.source, state.digest, state.code = given.path, given.digest, code
         yield journal
@@ -114,12 +114,12 @@ def items_for(journal: Journal, given: Input, mode: Mode) -> Iterator[Iterable[A
 
 
 def command_with(flag: str) -> str:
-    """This very command, with `flag` for its way of treating the earlier run."""
+    """Return the command that was typed, with `flag` in place of its `Mode`, and with no password in its URL."""
     words = [word for word in sys.argv[1:] if word not in _FLAGS]
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         if word.startswith("--url="):
-            words[place] = "--url=" + redact(word.removeprefix("--url="))
-        elif place and words[place - 1] == "--url":
-            words[place] = redact(word)
+            words[index] = "--url=" + redact(word.removeprefix("--url="))
+        elif index and words[index - 1] == "--url":
+            words[index] = redact(word)
     words.insert(words.index("--") if "--" in words else len(words), flag)
     return shlex.join(["paceq", *words])

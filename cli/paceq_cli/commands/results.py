@@ -1,4 +1,4 @@
-"""`paceq results`."""
+"""`paceq results`: the outcomes of a submitted batch, from the store, or of a run, from its journal."""
 
 import shlex
 import sys
@@ -18,7 +18,7 @@ from paceq_worker.runs.journal import Journal, read_state
 from paceq_worker.runs.journals import find_journal
 from paceq_worker.runs.recovery import recover
 
-_TICK = 0.25
+_TICK = 0.25  # Seconds between two looks at a journal, or at the progress line, while nothing comes.
 
 
 @click.command()
@@ -42,32 +42,33 @@ def results(batch_id: str, no_wait: bool, failed: bool, output_path: str | None,
             retry = "the same `paceq run` with --retry-failed"
         else:
             batch = Batch(batch_id, open_broker())
-            meter = ProgressLine(batch.broker, batch.id, not no_wait, is_terminal(output_path))
-            tally, missing = write_batch(batch, output, meter, not no_wait, failed)
+            line = ProgressLine(batch.broker, batch.id, not no_wait, is_terminal(output_path))
+            tally, missing = write_batch(batch, output, line, not no_wait, failed)
             retry = f"paceq retry {shlex.quote(batch_id)}"
     sys.exit(report(tally, missing, retry))
 
 
 def write_batch(
-    batch: Batch, output: Output, meter: ProgressLine, wait: bool = True, failed_only: bool = False
+    batch: Batch, output: Output, line: ProgressLine, wait: bool = True, failed_only: bool = False
 ) -> tuple[Tally, int]:
-    """Returns the tally, and how many items have no outcome yet."""
+    """Write a batch's outcomes. Returns their tally, and how many items have no outcome yet."""
     tally = Tally()
-    with meter:
+    with line:
         for rows in batch.pages(wait=wait, failed_only=failed_only, tick=_TICK):
             if rows:
                 tally.add(rows)
-                meter.make_room()
+                line.make_room()
                 output.write(rows)
-            meter.show_first_error(batch.progress)
-            if meter.is_due() and batch.progress:
-                meter.show(batch.progress, batch.progress.total if batch.progress.sealed else None)
+            line.show_first_error(batch.progress)
+            if line.is_due() and batch.progress:
+                line.show(batch.progress, batch.progress.total if batch.progress.sealed else None)
     assert batch.progress
     tally.total += batch.progress.succeeded if failed_only else 0
     return tally, max(0, batch.progress.total - tally.total)
 
 
 def report(tally: Tally, missing: int, retry: str) -> Exit:
+    """Print the summary, and return the exit status. `retry` says how to run the failures again."""
     say(*tally.failures(), f"paceq: {tally.headline()}" + (f", {missing:,} not finished" if missing else ""))
     if tally.succeeded < tally.total:
         say(f"To run those again: {retry}")
@@ -75,6 +76,11 @@ def report(tally: Tally, missing: int, retry: str) -> Exit:
 
 
 def _write_journal(journal: Journal, output: Output, wait: bool, failed_only: bool) -> tuple[Tally, int]:
+    """As `write_batch`, for a run.
+
+    While the run holds its lock, this follows the journal up to the first item that has no outcome. A run that was
+    killed may have left outcomes in the store, and those are moved into the journal first.
+    """
     tally, start = Tally(), 0
 
     def write(rows: list[Row]) -> None:

@@ -1,4 +1,4 @@
-"""`paceq run`."""
+"""`paceq run`: a batch on worker processes of its own, with a journal to resume from."""
 
 import os
 import sys
@@ -9,10 +9,9 @@ from typing import Any
 
 import click
 
-from paceq import Broker, InvalidInput, PaceqError, StoreError
+from paceq import InvalidInput, PaceqError, StoreError
 from paceq.batches.definition import BatchOptions
 from paceq.batches.window import WINDOW
-from paceq.options.declared_limit import parse_numbers
 from paceq.units import parse_count, parse_duration
 from paceq_cli.batch_options import batch_options
 from paceq_cli.builtin_jobs import nocode_options, spec_from_options
@@ -24,12 +23,11 @@ from paceq_cli.resuming import Input, Mode, command_with, items_for, journal_for
 from paceq_cli.streams import STOP_SIGNALS, divert_prints, is_terminal, stop_on_signals
 from paceq_cli.writers import Output, open_output, output_options
 from paceq_worker.runs.display.terminal import say
-from paceq_worker.runs.identity import identity_of
 from paceq_worker.runs.journal import Journal, JournalError
 from paceq_worker.runs.journals import outputs_of_whole_runs, replace_earlier_runs
 from paceq_worker.runs.loop import RunLoop
 from paceq_worker.runs.recovery import InputChanged
-from paceq_worker.runs.sizing import bound_of
+from paceq_worker.runs.setup import slots_needed
 
 
 @click.command()
@@ -81,60 +79,57 @@ def run(
       ls *.jpg | paceq run --exec 'convert {} {.}.png' -j 4
     """
     began, mode = time.monotonic(), _mode(resume, retry_failed, keep_results, restart)
-    sizes = parse_count(processes, "--processes"), parse_duration(shutdown_timeout, "--shutdown-timeout")
-    most_held, asked = parse_count(window, "--window"), parse_numbers(concurrency=options["concurrency"])
+    process_count = parse_count(processes, "--processes")
+    grace = parse_duration(shutdown_timeout, "--shutdown-timeout")
+    window_size, asked_slots = parse_count(window, "--window"), slots_needed(options)
     job, input_path = _operands(job, input_path, options, nocode)
     source, shares_terminal = open_source(input_path), is_terminal(output_path)
     options["column"] = source.column
     stop_on_signals()
 
+    # The output has a stack of its own, since it is closed, and so put in place, before the journal calls it written.
     with ExitStack() as stack, ExitStack() as writing:
         output = writing.enter_context(open_output(output_path, output_format, input_path, not unordered))
         divert_prints()
-        given = None if job else open_input(source, first)  # a template's placeholders depend on the header
+        given = None if job else open_input(source, first)  # A template's placeholders depend on the input's header.
         spec = spec_from_options(**nocode, retries=options["retries"], columns=given and _columns(source, given))
-        launch = Launch(spec or job or "", *sizes)
+        launch = Launch(spec or job or "", process_count, grace)
         stack.callback(_report_queued, launch)  # This comes last, once the workers have told of all that they sent.
         stack.callback(launch.kill)
-        launch.provide(bound_of(asked))
+        # Workers boot while the job is loaded and the input is checked. They start again if the job needs more slots.
+        launch.provide(asked_slots)
         actor = launch.load()
-        broker = actor.broker
-        assert isinstance(broker, Broker)
-        launch.provide(bound_of(asked, broker.policy_of(actor.actor_name)))
+        launch.provide(slots_needed(options, actor))
         given = given or open_input(source, first)
-        broker.store.open("create")
 
-        try:
-            identity = identity_of(actor, options, *launch.identity)
-            journal = stack.enter_context(journal_for(identity, launch.fingerprint(), source, given, mode, broker))
-            was_whole = journal.state.finished or not journal.extent
-            with _offering_resume(journal, given, mode), items_for(journal, given, mode) as items:
-                loop = RunLoop(
-                    actor,
-                    options,
-                    items,
-                    journal,
-                    launch,
-                    total=given.total,
-                    retry=retry_failed,
-                    shown=not quiet,
-                    window=most_held,
-                    ordered=not unordered,
-                    shares_terminal=shares_terminal,
-                )
-                _pump(loop, journal, output, writing)
-                if not loop.window.read_all:
-                    sys.exit(_report(loop, journal, source, given, began))  # and so leaves no partial file
-                # A run that was stopped or failed whole replaces nothing of an earlier one, nor does a trial.
-                is_clean = loop.tally.succeeded == loop.tally.total
-                went_through = not loop.stopped and (is_clean or loop.tally.succeeded > 0)
-                file = output_path and os.path.realpath(output_path)
-                is_lesser = not went_through or (given.is_trial and file in outputs_of_whole_runs(journal))
-                if is_lesser and output.spare():
-                    say(f"paceq: {output_path} is left as it was; `paceq results {journal.id}` writes this run's")
-                writing.close()
-        except InputChanged as error:
-            raise InvalidInput(f"{error}; use --restart to drop the earlier results") from None
+        journal = stack.enter_context(journal_for(actor, options, launch, source, given, mode))
+        was_whole = journal.state.finished or not journal.extent
+        with _offering_resume(journal, given, mode), items_for(journal, given, mode) as items:
+            loop = RunLoop(
+                actor,
+                options,
+                items,
+                journal,
+                launch,
+                total=given.total,
+                retry=retry_failed,
+                shown=not quiet,
+                window=window_size,
+                ordered=not unordered,
+                shares_terminal=shares_terminal,
+            )
+            _write_results(loop, journal, output, writing)
+            if not loop.window.read_all:
+                sys.exit(_report(loop, journal, source, given, began))  # This exit also drops the partial output.
+            # A run that was stopped, or had no success, replaces nothing of an earlier run. Nor does a trial.
+            is_clean = loop.tally.succeeded == loop.tally.total
+            went_through = not loop.stopped and (is_clean or loop.tally.succeeded > 0)
+            file = output_path and os.path.realpath(output_path)
+            is_lesser = not went_through or (given.is_trial and file in outputs_of_whole_runs(journal))
+            if is_lesser and output.spare():
+                say(f"paceq: {output_path} is left as it was; `paceq results {journal.id}` writes this run's")
+            writing.close()
+        # A trial that resumed an unfinished run has not finished it.
         journal.finish(not loop.stopped and (was_whole or not given.is_trial))
         if went_through and not given.is_trial:
             journal.state.spent, journal.state.output = is_clean, file
@@ -154,7 +149,7 @@ def _mode(resume: bool, retry_failed: bool, keep_results: bool, restart: bool) -
     return "--restart" if restart else keeping
 
 
-def _pump(loop: RunLoop, journal: Journal, output: Output, writing: ExitStack) -> None:
+def _write_results(loop: RunLoop, journal: Journal, output: Output, writing: ExitStack) -> None:
     """Run the loop. If deleting `.paceq/` ends it, the output gets every result at hand, as no other copy is safe."""
     try:
         loop.run(output.write, STOP_SIGNALS)
@@ -184,6 +179,7 @@ def _operands(
 
 
 def _columns(source: Source, given: Input) -> list[str] | None:
+    """Return the names that a template may use, or None if they cannot be known before each item is read."""
     if source.format in ("json", "jsonl"):
         return None
     return [] if source.column or source.format == "lines" else given.columns or None
@@ -191,6 +187,7 @@ def _columns(source: Source, given: Input) -> list[str] | None:
 
 @contextmanager
 def _offering_resume(journal: Journal, given: Input, mode: Mode) -> Iterator[None]:
+    """If the run ends by an interrupt or an error, say what was kept and how to continue."""
     try:
         yield
     except (KeyboardInterrupt, OSError, PaceqError) as error:
@@ -224,6 +221,7 @@ def _report_queued(launch: Launch) -> None:
 
 
 def _report(loop: RunLoop, journal: Journal, source: Source, given: Input, began: float) -> Exit:
+    """Print the summary and what to do next, and return the exit status."""
     tally = loop.tally
     say(*tally.failures(), f"paceq: {tally.headline(time.monotonic() - began)}")
     if given.columns and not source.column and not tally.succeeded and tally.has("ArgumentError"):

@@ -1,4 +1,4 @@
-"""`paceq submit`."""
+"""`paceq submit`: store a batch for the workers of the fleet."""
 
 import os
 import sys
@@ -57,6 +57,7 @@ def submit(
     options["column"] = source.column
     with ExitStack() as stack:
         output = stack.enter_context(open_output(output_path, output_format, input_path)) if wait else None
+        # The id goes to the real standard output. What the job's module prints is diverted, to keep it apart.
         stdout = stack.enter_context(open(os.dup(1), "w"))
         divert_prints()
         actor = load_job(job)

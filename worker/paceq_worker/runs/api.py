@@ -8,30 +8,31 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 import dramatiq
 from dramatiq import Actor
 
-from paceq import Broker, InvalidInput, JobFailed, Outcome, PaceqError, job
 from paceq.batches.definition import BatchOptions
 from paceq.batches.inputs import check_items
 from paceq.batches.rows import Row
+from paceq.broker import Broker
 from paceq.context import refuse_to_wait_in_job, running
-from paceq.options.declared_limit import check_name, parse_numbers
-from paceq.outcome import CANCELLED
+from paceq.errors import InvalidInput, JobFailed, PaceqError
+from paceq.jobs import job
+from paceq.options.declared_limit import check_name
+from paceq.outcome import CANCELLED, Outcome
 from paceq.units import plural
 from paceq_worker.runs.code.fingerprint import changed_part, with_known_state, without_state
 from paceq_worker.runs.code.reach import fingerprint_of
 from paceq_worker.runs.display.terminal import say
-from paceq_worker.runs.identity import identity_of
 from paceq_worker.runs.journal import Journal, JournalError
-from paceq_worker.runs.journals import open_journal
 from paceq_worker.runs.loop import RunLoop, new_queue
 from paceq_worker.runs.queued import Queued, noting_sends
-from paceq_worker.runs.recovery import InputChanged, recover, start_anew
-from paceq_worker.runs.sizing import DEFAULT_SLOTS, bound_of
+from paceq_worker.runs.setup import DEFAULT_SLOTS, open_run, slots_needed
 from paceq_worker.worker import Worker
 
 R = TypeVar("R")
 
 
 class RunOptions(BatchOptions, total=False):
+    """The options that `run` adds. Its docstring describes them."""
+
     name: str | None
     restart: bool
     keep_results: bool
@@ -83,31 +84,38 @@ def run(
     if restart and keep_results:
         raise InvalidInput("restart=True drops the results that keep_results=True keeps; pass one of them")
     source = None if name is None else "name:" + check_name(name, "name")
-    with _job_for(fn, options.pop("setup", None)) as (actor, broker):
-        broker.store.open("create")
-        with open_journal(identity_of(actor, options), source, None, resume=False) as journal:
-            try:
-                (start_anew if restart else recover)(journal, broker)
-                recording = _recording_code(actor, journal, keep_results) if source else nullcontext()
-                with recording, _reporting_queued(journal.id) if shown else nullcontext():
-                    rows = _collect(actor, broker, items, journal, shown, options)
-                outcomes = [row.decode(broker.signature_of(actor.actor_name)) for row in rows]
-            except InputChanged as error:
-                raise InvalidInput(f"{error}; pass restart=True to drop the earlier results, or another name") from None
-            except BaseException:
-                if source is None and journal.is_empty:
-                    journal.remove()
-                elif source is None and journal.is_on_disk:
-                    say(f"paceq: `paceq results {journal.id}` writes what had finished; with name=, a run can resume")
-                raise
-            if source is None:
-                journal.remove()
+    remedy = "pass restart=True to drop the earlier results, or another name"
+    with (
+        _job_for(fn, options.pop("setup", None)) as (actor, broker),
+        open_run(actor, options, "restart" if restart else "resume", source=source, if_input_changed=remedy) as journal,
+        _recording_code(actor, journal, keep_results) if source else _removing(journal),
+        _reporting_queued(journal.id) if shown else nullcontext(),
+    ):
+        outcomes = _collect(actor, broker, items, journal, shown, options)
     return _answer(outcomes, return_exceptions)
 
 
 @contextmanager
+def _removing(journal: Journal) -> Iterator[None]:
+    """Remove the journal of a run with no name, which cannot resume. After an error, it stays if it has outcomes."""
+    try:
+        yield
+    except BaseException:
+        if journal.is_empty:
+            journal.remove()
+        elif journal.is_on_disk:
+            say(f"paceq: `paceq results {journal.id}` writes what had finished; with name=, a run can resume")
+        raise
+    journal.remove()
+
+
+@contextmanager
 def _recording_code(actor: Actor[Any, Any], journal: Journal, keep_results: bool) -> Iterator[None]:
-    """Refuse the successes of other code, and record this code. A value that the run changes is state, not code."""
+    """Refuse to keep the successes of other code, and record this code's fingerprint in the journal.
+
+    The fingerprint is taken again at the end. A value that changed meanwhile, such as a cache, is the job's state and
+    not its code, so later runs do not compare it.
+    """
     state, code = journal.state, fingerprint_of(actor)
     if journal.succeeded and not keep_results and (changed := changed_part(state.code, code)):
         raise InvalidInput(
@@ -143,7 +151,10 @@ def _reporting_queued(run_id: str) -> Iterator[None]:
 
 @contextmanager
 def _job_for(fn: Callable[..., Any], setup: Any) -> Iterator[tuple[Actor[Any, Any], Broker]]:
-    """A plain function gets a broker of its own, so that it neither replaces a job nor is served by another worker."""
+    """Give `fn` as a job, with its broker.
+
+    A plain function gets a broker of its own, so that it neither replaces a job nor is served by another worker.
+    """
     if isinstance(fn, Actor):
         if setup is not None:
             raise InvalidInput(f"{fn.actor_name} is a job already; give setup= where it is declared")
@@ -155,7 +166,7 @@ def _job_for(fn: Callable[..., Any], setup: Any) -> Iterator[tuple[Actor[Any, An
     own = broker.store
     if isinstance(chosen, Broker):
         broker.store = chosen.store
-        for middleware in chosen.middleware:  # the application's own, such as tracing
+        for middleware in chosen.middleware:  # The application's own, such as tracing, applies here too.
             if not isinstance(middleware, tuple(map(type, broker.middleware))):
                 broker.add_middleware(middleware)
     try:
@@ -165,10 +176,17 @@ def _job_for(fn: Callable[..., Any], setup: Any) -> Iterator[tuple[Actor[Any, An
 
 
 class _InProcess:
-    error = None
+    """A worker on threads of this process, as the `Workers` of a run."""
 
-    def __init__(self, worker: Worker, queue: str) -> None:
-        self._worker, self.queue, self._stopped = worker, queue, False
+    error = None  # It never stops by itself.
+
+    def __init__(self, actor: Actor[Any, Any], broker: Broker, slots: int) -> None:
+        self.queue = new_queue()
+        self._worker = Worker(broker, concurrency=slots, queues=[self.queue], actors=[actor.actor_name])
+        self._stopped = False
+
+    def start(self) -> None:
+        self._worker.start()
 
     def stop(self, timeout: int | None = None) -> None:
         if not self._stopped:
@@ -178,32 +196,33 @@ class _InProcess:
 
 def _collect(
     actor: Actor[Any, Any], broker: Broker, items: Iterable[Any], journal: Journal, shown: bool, options: BatchOptions
-) -> list[Row]:
-    began, queue, rows = time.monotonic(), new_queue(), list[Row]()
-    slots = bound_of(parse_numbers(concurrency=options.get("concurrency")), broker.policy_of(actor.actor_name))
-    worker = Worker(broker, concurrency=slots or DEFAULT_SLOTS, queues=[queue], actors=[actor.actor_name])
-    workers = _InProcess(worker, queue)
+) -> list[Outcome]:
+    """Run the items, and return every outcome. Raises if the run was stopped before its input ended."""
+    began, rows = time.monotonic(), list[Row]()
+    workers = _InProcess(actor, broker, slots_needed(options, actor) or DEFAULT_SLOTS)
     total = len(items) if isinstance(items, Sized) else None
-    run = RunLoop(actor, options, items, journal, workers, total=total, retry=True, shown=shown)
-    worker.start()
+    loop = RunLoop(actor, options, items, journal, workers, total=total, retry=True, shown=shown)
+    workers.start()
     try:
-        run.run(rows.extend)
+        loop.run(rows.extend)
     finally:
         workers.stop(0)
-    journal.finish(not run.stopped)
-    if run.line.was_shown or (shown and run.tally.reused):
-        say(f"paceq: {run.tally.headline(time.monotonic() - began)}")
-    if shown and run.found_concurrency:
-        say(f'concurrency="auto" settled on {run.found_concurrency} at once.')
-    if run.stopped == "cancelled" and not run.tally.cancelled:
-        raise PaceqError(f"{journal.id} was cancelled")  # ending quietly would pass for the end of the input
-    if not run.window.read_all:
-        outcomes = [row.decode(broker.signature_of(actor.actor_name)) for row in rows]
+    journal.finish(not loop.stopped)
+    if loop.line.was_shown or (shown and loop.tally.reused):
+        say(f"paceq: {loop.tally.headline(time.monotonic() - began)}")
+    if shown and loop.found_concurrency:
+        say(f'concurrency="auto" settled on {loop.found_concurrency} at once.')
+    if loop.stopped == "cancelled" and not loop.tally.cancelled:
+        raise PaceqError(f"{journal.id} was cancelled")  # A quiet end would be taken for the end of the input.
+    signature = broker.signature_of(actor.actor_name)
+    outcomes = [row.decode(signature) for row in rows]
+    if not loop.window.read_all:
         raise JobFailed(next(each for each in outcomes if not each.ok), outcomes)
-    return rows
+    return outcomes
 
 
 def _answer(outcomes: list[Outcome], return_exceptions: bool) -> list[Any]:
+    """Return the values, or raise the first failure that is more than a cancellation."""
     failed = [each for each in outcomes if each.error]
     if failed and not return_exceptions:
         first = next((each for each in failed if each.error and each.error.type != CANCELLED), failed[0])

@@ -16,10 +16,10 @@ class Fallback:
 
     def __init__(self, journal: Journal, earlier: list[Journal]) -> None:
         self._journal, self._earlier = journal, earlier
-        self._taken = Counter[Journal]()
+        self._taken = Counter[Journal]()  # How many successes came from each.
 
     def fill(self, items: Iterable[Any]) -> Iterator[Any]:
-        """Pass the items on, each once the journal has whatever success there is for an equal item in its place."""
+        """Yield the items. Before each, copy in an earlier success of an equal item at that index, if it needs one."""
         for index, item in enumerate(items):
             own = self._journal.get(index)
             if own is None or own.error:
@@ -28,6 +28,7 @@ class Fallback:
             yield item
 
     def report(self) -> Iterator[str]:
+        """Yield a line for each earlier run that results were taken from."""
         for earlier, count in list(self._taken.items()):
             changed = changed_part(earlier.state.code, self._journal.state.code or {})
             since = f"; the code has changed since, in {changed}" if changed else ""

@@ -1,4 +1,15 @@
-"""A run's outcomes on disk: `ID.jsonl`, which only grows, and `ID.json`, which says what the run is."""
+"""A run's outcomes on disk.
+
+A journal is two files in `.paceq/runs/`. `ID.json` is its `State`, and is replaced whole. `ID.jsonl` only grows, by one
+line for each outcome, in the order in which they came: `[index, item, value, error, attempts]`. If an item has several
+lines, the last one counts. Lines are synced before the store frees their outcomes, so a crash loses no result.
+
+To find a line by its item's index, `load` builds a table of offsets in a temporary file. So memory does not grow with
+the run.
+
+The process that runs a journal holds a lock on `ID.jsonl`, and keeps the file open. If someone deletes `.paceq/`
+meanwhile, the journal is written again from that open file.
+"""
 
 import fcntl
 import os
@@ -19,12 +30,12 @@ from paceq.outcome import CANCELLED, Error
 from paceq.store.local.directory import prepare_directory
 
 FORMAT = 1
-PAGE_BYTES = 1 << 20
+_PAGE_BYTES = 1 << 20  # About the most memory that one page of rows takes.
 
 _OPEN = os.O_RDWR | os.O_APPEND | os.O_CREAT
 _LINE = b"[%d,%b,%b,%b,%d]\n"
 _decode_line = msgspec.json.Decoder(tuple[int, msgspec.Raw, msgspec.Raw, Error | None, int]).decode
-_PLACE = struct.Struct("<QI")  # a line's offset and length; zeros where an item has none
+_SPAN = struct.Struct("<QI")  # A line's offset and length in bytes. Both are 0 if the item has no line.
 
 
 class JournalError(StoreError):
@@ -32,22 +43,26 @@ class JournalError(StoreError):
 
 
 class _Format(msgspec.Struct):
+    """The part of a state that every version can read."""
+
     format: int
 
 
 class State(_Format):
-    source: str | None  # what finds the run again: its file's path or its name
-    digest: str | None  # of a file's items, or of a pipe's first
-    total: int | None = None
-    finished: bool = False  # every item had its turn, and the output was written
-    trial: bool = False  # it covers only the first items
-    queue: str | None = None  # while the store may hold a batch of this run
-    began: float | None = None  # when the run started, which orders the runs of one job and input
-    code: dict[str, str] | None = None  # the fingerprint of the job's code
-    limit: str | None = None  # the name of the run's own limit, if it took that over from an earlier run
-    output: str | None = None  # the path of the file that it wrote, unless it is a trial
-    falls_back: bool = False  # it has yet to replace the run before it, whose successes `--retry-failed` may take
-    spent: bool = False  # it is of no more use to a resume, and its results were written, so it may be tidied away
+    """What a run is, and how far it got. A field is None in a journal that was written before the field existed."""
+
+    source: str | None  # What finds the run again: its file's path, or "name:" and its name. It is None for a pipe.
+    digest: str | None  # Of a file's items, or of a pipe's first. It is None for `paceq.run`.
+    total: int | None = None  # How many items there are, or None while that is unknown.
+    finished: bool = False  # Whether every item had its turn, and the output was written.
+    trial: bool = False  # Whether it covers only the first items.
+    queue: str | None = None  # The queue of its workers. It is None once the store holds no batch of this run.
+    began: float | None = None  # When it started, in Unix seconds. That orders the runs of one job and input.
+    code: dict[str, str] | None = None  # The fingerprint of the job's code. None counts as unchanged.
+    limit: str | None = None  # The name of its own limit, if an earlier run handed that on. None means its id.
+    output: str | None = None  # The path of the file that it wrote. It is None if there is none, and for a trial.
+    falls_back: bool = False  # It has yet to replace the run before it, whose successes `--retry-failed` may take.
+    spent: bool = False  # Its results were written and a resume has no use for it, so it may be tidied away.
 
 
 def read_state(path: Path) -> State:
@@ -72,17 +87,18 @@ def _line_of(row: Row) -> bytes:
 
 
 class Journal:
-    """`path` is that of the state. Only the holder of `lock` may change the journal."""
+    """An open journal. `path` is that of its state. Only the process that holds its lock may change it."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.stem
         self.state = State(FORMAT, None, None)
-        self.succeeded = self.extent = 0  # of what `load` found: its successes, and one past its highest index
+        self.succeeded = 0  # How many successes `load` has found.
+        self.extent = 0  # One past the highest index that `get` can find, or 0 if there is none.
         self._lines = path.with_suffix(".jsonl")
-        self._places: IO[bytes] | None = None  # on disk, so that memory does not grow with the run
-        self._loaded = 0
+        self._spans: IO[bytes] | None = None  # One `_SPAN` for each index. It is None until `load`.
+        self._loaded = 0  # How many bytes of the lines `load` has read.
         self._writing = threading.RLock()  # The input's thread writes too, in `adopt`.
-        self.was_deleted = False  # whether its files went while it was open
+        self.was_deleted = False  # Whether its files were deleted while it was open.
         with self._explained():
             self._file = os.open(self._lines, _OPEN, 0o600)
 
@@ -105,7 +121,7 @@ class Journal:
         return True
 
     def is_in_use(self) -> bool:
-        """For those who only read, and must not keep a resume out while they do."""
+        """Whether a run holds the lock. This does not keep it, so that a reader never keeps a resume out."""
         is_free = self.try_lock()
         fcntl.flock(self._file, fcntl.LOCK_UN)
         return not is_free
@@ -115,10 +131,11 @@ class Journal:
             raise InvalidInput(f"{self.id} is running in another process; wait for it, or `paceq cancel {self.id}`")
 
     def save(self) -> None:
+        """Write the state to disk, in one step."""
         with self._writing, self._explained():
             if not self.is_on_disk:
                 self._put_back()
-            os.fsync(self._file)  # for the lines that `adopt` wrote
+            os.fsync(self._file)  # This syncs the lines that `adopt` wrote.
             partial = self.path.with_suffix(".part")
             with open(partial, "wb") as file:
                 file.write(msgspec.json.encode(self.state))
@@ -162,15 +179,15 @@ class Journal:
     def adopt(self, row: Row) -> None:
         """Add an outcome that another journal holds, for `get` to find at once. The next `save` syncs it."""
         with self._writing, self._explained():
-            if self._places:  # Otherwise the run has ended, and the journal is closed.
+            if self._spans:  # Otherwise the run has ended, and the journal is closed.
                 offset, line = os.fstat(self._file).st_size, _line_of(row)
                 write_all(self._file, line)
-                self._index(self._places, row.index, offset, len(line))
+                self._index(self._spans, row.index, offset, len(line))
 
     def load(self, repair: bool = False) -> None:
         """Index the lines that were added since the last call. `repair` cuts off a torn last one."""
         with self._explained(), open(self._file, "rb", closefd=False) as lines:
-            self._places = self._places or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            self._spans = self._spans or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             lines.seek(self._loaded)
             for line in lines:
                 if not line.endswith(b"\n"):
@@ -180,37 +197,37 @@ class Journal:
                 try:
                     index, _, _, error, _ = _decode_line(line)
                 except msgspec.DecodeError:
-                    pass  # a power cut can leave a hole, whose items run again
+                    pass  # A power cut can leave a hole in the file. Its items run again.
                 else:
-                    self._index(self._places, index, self._loaded, len(line))
+                    self._index(self._spans, index, self._loaded, len(line))
                     self.succeeded += error is None
                 self._loaded += len(line)
 
     def get(self, index: int) -> Row | None:
-        """The item's latest outcome, as of `load`."""
-        if self._places is None or index >= self.extent:
+        """Return the item's latest outcome as of `load`, or None if it has none."""
+        if self._spans is None or index >= self.extent:
             return None
-        offset, size = _PLACE.unpack(os.pread(self._places.fileno(), _PLACE.size, index * _PLACE.size))
+        offset, size = _SPAN.unpack(os.pread(self._spans.fileno(), _SPAN.size, index * _SPAN.size))
         if not size:
             return None
         _, item, value, error, attempts = _decode_line(os.pread(self._file, size, offset))
         return Row(index, bytes(item), None if error else bytes(value), error, attempts)
 
     def pages(self, start: int, stop: int) -> Iterator[list[Row]]:
-        """The outcomes that there are between these indexes, in order."""
+        """Yield the outcomes from index `start` up to `stop`, in order. Items that have none are skipped."""
         page, size = [], 0
         for index in range(start, min(stop, self.extent)):
             if row := self.get(index):
                 page.append(row)
                 size += row.size
-                if size > PAGE_BYTES:
+                if size > _PAGE_BYTES:
                     yield page
                     page, size = [], 0
         if page:
             yield page
 
-    def _index(self, places: IO[bytes], index: int, offset: int, size: int) -> None:
-        os.pwrite(places.fileno(), _PLACE.pack(offset, size), index * _PLACE.size)
+    def _index(self, spans: IO[bytes], index: int, offset: int, size: int) -> None:
+        os.pwrite(spans.fileno(), _SPAN.pack(offset, size), index * _SPAN.size)
         self.extent = max(self.extent, index + 1)
 
     def _put_back(self) -> None:
@@ -229,9 +246,9 @@ class Journal:
             os.dup2(copy.fileno(), self._file, inheritable=False)
 
     def _unload(self) -> None:
-        if self._places:
-            self._places.close()
-        self._places = None
+        if self._spans:
+            self._spans.close()
+        self._spans = None
         self._loaded = self.succeeded = self.extent = 0
 
     @contextmanager

@@ -24,9 +24,10 @@ from paceq.store.local.directory import find_directory
 from paceq_worker.runs.journal import FORMAT, Journal, JournalError, State, read_state
 
 _PREFIX = len("run-") + 10  # So much of an id stands for the job and its params. The rest is random.
-_KEEP_FINISHED = 7 * DAY
-_KEEP_UNFINISHED = 30 * DAY  # for one with no outcome, whose batch may hold some for a while
-_MOST_SPENT = 10  # of a job's journals that no file or name leads to, since each run of a pipe leaves one
+_KEEP_FINISHED = 7 * DAY  # How long a journal stays that is spent, or finished and empty.
+_KEEP_UNFINISHED = 30 * DAY  # How long an empty, unfinished one stays. Its batch may still hold outcomes.
+# How many of a job's spent journals stay that no file or name leads to. Each run of a pipe leaves such a journal.
+_MOST_SPENT = 10
 
 
 def open_journal(identity: Any, source: str | None, digest: str | None, resume: bool) -> Journal:
@@ -40,7 +41,7 @@ def open_journal(identity: Any, source: str | None, digest: str | None, resume: 
     with _alone_in(folder):
         runs = _runs_in(folder, prefix)
         fitting = [path for path, state in runs if source and state.source == source]
-        for path in fitting[1:]:  # One of these may be a trial that is going.
+        for path in fitting[1:]:  # Refuse to start beside any other run of this source, such as a trial.
             with Journal(path) as other:
                 other.lock()
         if digest and not fitting:
@@ -59,7 +60,7 @@ def next_journal(journal: Journal) -> Journal:
     """Return a locked journal for a new run of the same job and input, which leaves the outcomes of this one alone."""
     with _alone_in(journal.path.parent):
         fresh = _new(journal.path.parent, journal.id[:_PREFIX], journal.state.source, journal.state.digest)
-    fresh.state.limit = journal.state.limit or journal.id  # so that the rate's window carries over
+    fresh.state.limit = journal.state.limit or journal.id  # With the same limit, the rate holds across the two runs.
     return fresh
 
 
@@ -103,8 +104,8 @@ def outputs_of_whole_runs(journal: Journal) -> set[str]:
 
 
 def find_journal(run_id: str) -> Journal | None:
-    """The journal with this id, not locked, and with its state not read."""
-    with suppress(StoreError):  # there is no .paceq/
+    """Open the journal with this id, if there is one. It is not locked, and its state is not read."""
+    with suppress(StoreError):  # It is raised if there is no .paceq/.
         if re.fullmatch(r"run-[0-9a-f]{16}", run_id):
             path = find_directory(create=False) / "runs" / f"{run_id}.json"
             return Journal(path) if path.exists() else None
@@ -113,13 +114,13 @@ def find_journal(run_id: str) -> Journal | None:
 
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Two identical runs that start together must come to the same journal."""
+    """Lock the folder, so that two identical runs that start together come to the same journal."""
     folder.mkdir(mode=0o700, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-        os.fsync(lock)  # the names of new files
+        os.fsync(lock)  # This puts the names of new files on the disk.
     finally:
         os.close(lock)
 

@@ -33,9 +33,11 @@ def noting_sends(note: Note) -> Iterator[None]:
 
 
 class Queued:
+    """Counts the jobs that were sent, by name, and knows the files that a worker would need to run them."""
+
     def __init__(self) -> None:
         self._counts = Counter[str]()
-        self._files: set[str | None] = set()
+        self._files: set[str | None] = set()  # None stands for a job whose file is unknown.
         self._counting = threading.Lock()
 
     def add(self, name: str, file: str | None, count: int) -> None:
@@ -44,6 +46,7 @@ class Queued:
             self._files.add(file)
 
     def report(self) -> list[str]:
+        """Return the lines for the summary, or none if nothing was sent."""
         if not self._counts.total():
             return []
         names = ", ".join(f"{count:,} x {printable(name)}" for name, count in self._counts.most_common())

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paceq import Broker, values
+from paceq import values
 from paceq.batches.rows import Row, rows_of
+from paceq.broker import Broker
 from paceq.errors import EncodeError, InvalidInput, NotFound
 from paceq.store import views
 from paceq_worker.runs.journal import Journal
@@ -24,7 +25,7 @@ def recover(journal: Journal, broker: Broker) -> None:
     taken: list[str] = []
     with suppress(NotFound):
         while journal.state.queue and (page := broker.store.take_outcomes(journal.id, taken, 100)[1]):
-            # The last page before a crash is in both places.
+            # The last page before a crash may be in the journal already.
             journal.append([row for row in rows_of(page) if journal.get(row.index) != row])
             taken = [each.entry.id for each in page]
     journal.load()
@@ -32,11 +33,13 @@ def recover(journal: Journal, broker: Broker) -> None:
 
 
 def start_anew(journal: Journal, broker: Broker) -> None:
+    """Drop every outcome of a locked journal, and whatever its run left in the store."""
     drop_batch(journal, broker)
     journal.clear()
 
 
 def drop_batch(journal: Journal, broker: Broker) -> None:
+    """Delete the batch that a killed run left in the store, and release its dead workers."""
     if journal.state.queue is None:
         return
     with suppress(NotFound):
@@ -53,13 +56,16 @@ def _is_gone(pid: int) -> bool:
         os.kill(pid, 0)
     except OSError as error:
         return isinstance(error, ProcessLookupError)
-    with suppress(OSError):  # an orphan stays a zombie where nothing reaps it, as in many containers
+    with suppress(OSError):  # An orphan stays a zombie where nothing reaps it, as in many containers.
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
     return False
 
 
 def earlier_outcome(journal: Journal, index: int, item: Any) -> Row | None:
-    """What became of this very item. One that failed may be mended in the input; one that succeeded must stay."""
+    """Return the journal's outcome at this index, if it is that of an equal item.
+
+    The user may mend an item that failed, and it then has no outcome. Changing one that succeeded raises.
+    """
     row = journal.get(index)
     if row is None:
         return None
@@ -91,5 +97,6 @@ class JournalOutcomes:
 
 
 def check_input(journal: Journal, items: Iterable[Any]) -> None:
+    """Raise `InputChanged` now, before anything runs, if an item that succeeded is no longer in the input."""
     for index, item in zip(range(journal.extent), items, strict=False):
         earlier_outcome(journal, index, item)

@@ -11,18 +11,18 @@ from paceq_worker.runs.journal import Journal, read_state
 
 
 class RunStatus(Struct):
-    """`total` is None for a pipe that was not read to its end."""
+    """What `paceq status` shows of a run."""
 
     id: str
-    state: Literal["running", "succeeded", "failed", "unfinished"]
-    source: str | None
-    total: int | None
-    succeeded: int
-    failed: int
+    state: Literal["running", "succeeded", "failed", "unfinished"]  # An unfinished run was stopped, and can resume.
+    source: str | None  # The input's path, or "name:" and the run's name. It is None for a pipe.
+    total: int | None  # How many items there are. It is None for a pipe that was not read to its end.
+    succeeded: int  # How many items have a success in the journal.
+    failed: int  # How many items have a failure as their latest outcome.
 
 
 def run_status(journal: Journal) -> tuple[RunStatus, list[str]]:
-    """The status, and the same as lines to read, with the failures."""
+    """Return a run's status, and lines that describe it and its failures."""
     is_going = journal.is_in_use()
     saved, tally = read_state(journal.path), Tally()
     journal.load()

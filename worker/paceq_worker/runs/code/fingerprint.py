@@ -89,14 +89,15 @@ def _text_of(constant: Any) -> str:
     steps = [step for step in bytecode if step.opname not in ("NOP", "EXTENDED_ARG")]
     offsets = [step.offset for step in steps]
 
-    def place(offset: int) -> int:
+    def position(offset: int) -> int:
         return bisect_left(offsets, offset)
 
     def operand(step: dis.Instruction) -> Any:
         if step.opcode in dis.hasconst:
             return _text_of(code.co_consts[step.arg or 0])
-        return place(step.argval) if step.opcode in _JUMPS else step.argrepr or step.arg
+        return position(step.argval) if step.opcode in _JUMPS else step.argrepr or step.arg
 
-    handlers = [(place(each.start), place(each.end), place(each.target)) for each in bytecode.exception_entries]  # type: ignore[attr-defined]
+    entries = bytecode.exception_entries  # type: ignore[attr-defined]
+    handlers = [(position(each.start), position(each.end), position(each.target)) for each in entries]
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return ascii([parameters, code.co_flags & _FLAGS, handlers, [(step.opname, operand(step)) for step in steps]])

@@ -43,6 +43,7 @@ from paceq_worker.runs.code.syntax import digest
 
 Members = dict[str, Any]  # Each key is what the member adds to its holder's name, such as ".model" or "[0]".
 
+# The types whose `ascii` says all that there is to say of a value.
 _PLAIN = (
     *(type(None), int, float, complex, str, bytes, bytearray, range, enum.Enum, PurePath, uuid.UUID),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
@@ -51,7 +52,7 @@ _PLAIN = (
 _COLLECTIONS = (dict, MappingProxyType, list, tuple, deque, set, frozenset)
 _RECORDS = (SimpleNamespace, argparse.Namespace, string.Template)  # These hold only what the user put in them.
 _MOST_MEMBERS = 100  # A larger collection is a single part, which keeps the journal's state small.
-_DEEPEST = 50
+_DEEPEST = 50  # How many levels of such a collection count.
 
 
 def fingerprint_of(actor: Actor[Any, Any]) -> Fingerprint:
@@ -119,7 +120,7 @@ class _Walk:
             members = {f"[{self.flatten(key, {})}]": member for key, member in list(value.items())}
             return "dict", dict(sorted(members.items()))
         if _is(value, list, tuple, deque):
-            return "list", {f"[{place}]": member for place, member in enumerate(list(value))}
+            return "list", {f"[{index}]": member for index, member in enumerate(list(value))}
         if _is(value, Actor):
             return "job", {".fn": value.fn}
         if _is(value, functools.partial, functools.partialmethod):

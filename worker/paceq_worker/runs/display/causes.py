@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 
-from paceq import Broker, PaceqError
+from paceq.broker import Broker
+from paceq.errors import PaceqError
 from paceq.inspection.inspector import Inspector
 
-_BUSY = 0.85  # of one core, which is all that a process's Python code can use
+_BUSY = 0.85  # The share of one core from which a worker counts as bound by the CPU. Python cannot use more than one.
+# What follows "waiting for", for each kind of reason.
 _WORDS = {
     "rate": "the rate",
     "concurrency": "a free slot",
@@ -20,8 +22,9 @@ _WORDS = {
 
 
 def cause_of(broker: Broker, batch_id: str) -> str | None:
+    """Return what the batch is mainly waiting for, or None if that cannot be told."""
     inspector = Inspector(broker)
-    with suppress(PaceqError):  # whoever collects the batch deals with that
+    with suppress(PaceqError):  # The batch's collector meets the same trouble, and deals with it.
         batch = inspector.batch(batch_id)
         for reason in batch.reasons[:1]:
             if reason.kind in ("concurrency", "slots", "ready"):

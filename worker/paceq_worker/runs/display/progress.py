@@ -6,7 +6,8 @@ import time
 from collections import deque
 from contextlib import ExitStack, suppress
 
-from paceq import Broker, PaceqError
+from paceq.broker import Broker
+from paceq.errors import PaceqError
 from paceq.logs import printable
 from paceq.store import views
 from paceq.store.records import Progress
@@ -14,26 +15,29 @@ from paceq.units import format_duration, format_pace
 from paceq_worker.runs.display.summary import detail_of
 from paceq_worker.runs.display.terminal import can_redraw, erasing_prints, say, write
 
-_REDRAW = 0.25
-_PLAIN = 10.0
-_RECENT = 30.0  # the speed is that of so many seconds
+_REDRAW = 0.25  # Seconds between two drawings of the line.
+_PLAIN = 10.0  # Seconds between two lines where they cannot be redrawn, as in a log.
+_RECENT = 30.0  # The speed is measured over so many seconds.
 
 
 class ProgressLine:
-    """`shares_terminal` means that results may be written there too."""
+    """The progress of one batch. Enter it around the work, and call `show` whenever it `is_due`.
+
+    Unless it is `shown`, it is never due. `shares_terminal` means that results may be written to the same terminal.
+    """
 
     def __init__(self, broker: Broker, batch: str, shown: bool = True, shares_terminal: bool = False) -> None:
         self._broker, self._batch, self._shares_terminal = broker, batch, shares_terminal
-        self.was_shown = False
+        self.was_shown = False  # Whether a line has appeared.
         self._terminal = can_redraw(sys.stderr)
         self._redraws = self._terminal or type(sys.stderr).__module__.startswith("ipykernel")
         self._interval = _REDRAW if self._redraws else _PLAIN
         self._due = time.monotonic() + _REDRAW if shown else float("inf")
-        self._error_due = self._due  # a run that is over by then needs only its summary
-        self._samples: deque[tuple[float, int]] = deque()
-        self._reason: str | None = None
+        self._error_due = self._due  # A run that is over by then needs only its summary.
+        self._samples: deque[tuple[float, int]] = deque()  # Monotonic times, with how many items had ended.
+        self._reason: str | None = None  # The store's last answer to what the batch is waiting for.
         self._reason_due = 0.0
-        self._drawn = 0
+        self._drawn = 0  # How many characters of the line are on the screen.
         self._shown, self._prints = shown, ExitStack()
 
     def __enter__(self) -> None:
@@ -45,11 +49,11 @@ class ProgressLine:
         self._erase()
 
     def show_first_error(self, progress: Progress | None) -> None:
-        """A mistake in the job shows at once, and not only in the summary, after every item has had its retries."""
+        """Print the batch's first error, once. Otherwise a mistake in the job would show only after every retry."""
         if not (progress and progress.has_error) or progress.ended or time.monotonic() < self._error_due:
             return
         self._error_due = float("inf")
-        with suppress(PaceqError):  # whoever collects the batch deals with that
+        with suppress(PaceqError):  # The batch's collector meets the same trouble, and deals with it.
             if error := views.batch(self._broker.store, self._batch)[0].first_error:
                 self.say("\n".join(["paceq: the first error:", *map(printable, detail_of(error))]))
 
@@ -57,6 +61,7 @@ class ProgressLine:
         return time.monotonic() >= self._due
 
     def make_room(self) -> None:
+        """Erase the line if results are about to be written where it is."""
         if self._shares_terminal:
             self._erase()
 
@@ -69,10 +74,10 @@ class ProgressLine:
         now, ended = time.monotonic(), progress.succeeded + progress.failed + progress.cancelled
         self._due, self.was_shown = now + self._interval, self._redraws or bool(self._samples)
         done, speed = earlier + ended, self._speed(now, ended)
-        if not self.was_shown:  # the first look only starts the clock for the speed
+        if not self.was_shown:  # The first call only starts the clock for the speed.
             return
         if not held_by and now >= self._reason_due:
-            from paceq_worker.runs.display.causes import cause_of  # a short run never needs it
+            from paceq_worker.runs.display.causes import cause_of  # Imported late, so that a run starts faster.
 
             self._reason, self._reason_due = cause_of(self._broker, self._batch), now + 1
 
@@ -101,10 +106,11 @@ class ProgressLine:
 
     def _draw(self, parts: dict[str, str], fraction: float | None) -> None:
         width = 160
-        with suppress(OSError):  # a line that wraps cannot be redrawn, so there is room left for "^C"
+        with suppress(OSError):  # A line that wraps cannot be redrawn, so room is left for the echo of "^C".
             width = (os.get_terminal_size(2).columns or 80) - 4 if self._terminal else width
         size = 20 if width >= 100 else 10
         bar = "" if fraction is None else f"[{'#' * int(size * fraction):.<{size}}] "
+        # The least useful parts are dropped until the line fits.
         for spared in ("", "running", "speed"):
             parts.pop(spared, None)
             if len(line := bar + ", ".join(filter(None, parts.values()))) <= width:

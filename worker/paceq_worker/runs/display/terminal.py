@@ -7,23 +7,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
-ERASE = "\x1b[2K\x1b[G"  # with no carriage return, which would flush it apart from the text that follows
+# Clears the line and goes to its start. A carriage return would do so too, but would be flushed ahead of the next text.
+ERASE = "\x1b[2K\x1b[G"
 
 
 class _Erasing:
-    """A stream whose lines each take the place of the line of progress, which is then drawn again below."""
+    """A stream that erases the line of progress before each line of its own. The progress is then redrawn below."""
 
     def __init__(self, plain: TextIO) -> None:
         self.plain = plain
         self._mid_line = False
-        self._lock = threading.RLock()  # or one thread would erase the line that another has begun
+        self._lock = threading.RLock()  # Without it, one thread would erase the line that another has begun.
         self._pid = os.getpid()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.plain, name)
 
     def write(self, text: str) -> int:
-        if not text or os.getpid() != self._pid:  # a fork may have copied the lock while it was held
+        if not text or os.getpid() != self._pid:  # A fork may have copied the lock while it was held.
             return self.plain.write(text)
         with self._lock:
             self.plain.write(text if self._mid_line else ERASE + text)
@@ -53,6 +54,7 @@ def say(*lines: str) -> None:
 
 
 def write(text: str) -> None:
+    """Write to standard error, without erasing the line of progress."""
     stream = sys.stderr.plain if isinstance(sys.stderr, _Erasing) else sys.stderr
-    with suppress(OSError):  # a terminal that went away must not end the run
+    with suppress(OSError):  # A terminal that went away must not end the run.
         print(text, end="", file=stream, flush=True)

@@ -1,0 +1,84 @@
+"""Setting a run up, for `paceq run` and `paceq.run` alike: how many slots it needs, and which journal it writes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+from dramatiq import Actor
+
+from paceq.batches.definition import BatchOptions
+from paceq.broker import Broker
+from paceq.errors import InvalidInput
+from paceq.options.declared_limit import parse_numbers
+from paceq.store.records import Numbers
+from paceq_worker.runs.journal import Journal
+from paceq_worker.runs.journals import next_journal, open_journal, replace_earlier_runs
+from paceq_worker.runs.recovery import InputChanged, recover, start_anew
+
+Start = Literal["resume", "restart", "repeat"]
+
+DEFAULT_SLOTS = 16  # For a run whose concurrency nothing bounds.
+_AUTO_SLOTS = 512  # For "auto", which must be held back by the service that it calls, and not by a lack of slots.
+
+
+def slots_needed(options: BatchOptions, actor: Actor[Any, Any] | None = None) -> int | None:
+    """Return the concurrency that the run asks for, else the job's own, or None if neither has one."""
+    if asked := _slots_for(parse_numbers(concurrency=options.get("concurrency"))):
+        return asked
+    policy = _broker_of(actor).policy_of(actor.actor_name) if actor else None
+    # A bound for each key says nothing about how many items run in all.
+    own = [_slots_for(spec) for spec in policy.specs if not spec.keyed] if policy else []
+    return min(filter(None, own), default=None)
+
+
+@contextmanager
+def open_run(
+    actor: Actor[Any, Any],
+    options: BatchOptions,
+    start: Start,
+    *,
+    source: str | None,
+    digest: str | None = None,
+    variant: Sequence[Any] = (),
+    if_input_changed: str,
+) -> Iterator[Journal]:
+    """Open the store, and give the run's journal, locked and loaded. `start` says what becomes of an earlier run:
+
+    resume    its outcomes are kept, with those that it left in the store
+    restart   its outcomes are dropped
+    repeat    a finished run is left alone, and this one gets a new journal. An unfinished run is dropped, unless it has
+              successes. Then the journal holds those, and the caller should ask the user what to do with them.
+
+    `source` and `digest` identify the input, as in `State`. `variant` tells the job from others of its name.
+    `if_input_changed` is the remedy that is named if an item turns out to differ from the one that has a result.
+    """
+    broker = _broker_of(actor)
+    broker.store.open("create")
+    # Code, limits and output are no part of a run's identity, so that each of them can be mended before a resume.
+    identity = [actor.actor_name, dict(options.get("params") or {}), options.get("column"), *variant]
+    with ExitStack() as stack:
+        journal = stack.enter_context(open_journal(identity, source, digest, resume=start == "resume"))
+        if start == "restart":
+            start_anew(journal, broker)
+            replace_earlier_runs(journal, keep_awhile=False)
+        elif start == "repeat" and journal.state.finished and not journal.is_empty:
+            fresh = next_journal(journal)
+            stack.close()
+            journal = stack.enter_context(fresh)
+        else:
+            recover(journal, broker)
+            if start == "repeat" and not journal.succeeded:
+                start_anew(journal, broker)
+        try:
+            yield journal
+        except InputChanged as error:
+            raise InvalidInput(f"{error}; {if_input_changed}") from None
+
+
+def _slots_for(numbers: Numbers) -> int | None:
+    return _AUTO_SLOTS if numbers.auto else numbers.concurrency
+
+
+def _broker_of(actor: Actor[Any, Any]) -> Broker:
+    assert isinstance(actor.broker, Broker)
+    return actor.broker
