@@ -6,6 +6,9 @@
 --   it is dead. Each has its entry as a blob, and a dead one its result too.
 -- Gives: added, how many were new.
 
+-- luacheck: read globals entries keys singles
+-- luacheck: read globals args call next_blob
+
 if #args.forget > 0 then call('SREM', keys.importing, unpack(args.forget)) end
 local added = 0
 for _, message in ipairs(args.messages) do

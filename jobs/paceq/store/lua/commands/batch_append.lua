@@ -5,6 +5,9 @@
 --        parts ({keys, count}, with their entries as blobs), rejected (a count, with an entry and a result each),
 --        full (see memory.lua).
 
+-- luacheck: read globals batches entries groups jobs lanes memory
+-- luacheck: read globals args next_blob
+
 local batch, problem = batches.check_writer(args.id, args.writer, args.offset)
 if not batch then return problem end
 if args.offset < batch.total then return {} end

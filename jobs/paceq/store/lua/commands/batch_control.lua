@@ -4,6 +4,9 @@
 -- Takes: action, name, token (by which a delete that is repeated knows its own tombstone).
 -- Gives: how many items that concerns.
 
+-- luacheck: read globals batches keys
+-- luacheck: read globals args call refusal
+
 local batch, problem = batches.find(args.name)
 if not batch then return call('GET', keys.gone(args.name)) == args.token and {changed = 0} or problem end
 
@@ -19,7 +22,8 @@ elseif batch.streamed then
     "batch '%s' belongs to a run or a map, which keeps its results itself; use --retry-failed", batch.name))
 end
 -- A cancel was going to end every unfinished item. A stop for failures spares those that are running.
-local doomed = batch.stopped == 'cancelled' and unfinished or batch.sweeping and batch.waiting + batch.delayed or 0
-local again = batch.failed - (batch.stand_ins or 0) + batch.cancelled + doomed
+local being_cancelled = batch.stopped == 'cancelled' and unfinished
+  or batch.sweeping and batch.waiting + batch.delayed or 0
+local again = batch.failed - (batch.stand_ins or 0) + batch.cancelled + being_cancelled
 if again > 0 or (batch.stopped and not batch.ended) then batches.reopen(batch) end
 return {changed = again}

@@ -4,6 +4,9 @@
 -- Takes: batch (a `NewBatch` of records.py), with its header and any callback's entry as blobs.
 -- Gives: an `Opened`.
 
+-- luacheck: read globals batches keys lifecycle trials
+-- luacheck: read globals args call db next_blob now refusal
+
 local new, header, callback = args.batch, next_blob(), next_blob()
 local batch, _, expired = batches.find(new.name)
 if expired then batches.delete(expired) end
@@ -29,5 +32,5 @@ if new.on_done then
   if has_missed_it then batches.call_back(batch) end
 end
 batch.writer, batch.heard, batch.abandoned, batch.called_back = new.id, now, nil, nil
-batches.touch(batch)
+lifecycle.touch(batch)
 return {id = batch.id, total = batch.total, digest = batch.digest, sealed = batch.sealed}

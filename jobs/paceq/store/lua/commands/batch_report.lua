@@ -3,6 +3,9 @@
 --
 -- Takes: id, writer, offset (items stored), news ('alive', 'sealed' or 'abandoned').
 
+-- luacheck: read globals batches
+-- luacheck: read globals args
+
 local batch, problem = batches.check_writer(args.id, args.writer, args.offset)
 if not batch then return problem end
 if args.news == 'sealed' then batch.sealed = true end

@@ -4,6 +4,9 @@
 -- Takes: name, free (indexes), count; address, to be woken when there are more.
 -- Gives: a `Page` of records.py, with the outcomes attached.
 
+-- luacheck: read globals batches inbox keys
+-- luacheck: read globals args attach call
+
 local batch, problem = batches.find(args.name)
 if not batch then return problem end
 if #args.free > 0 then call('HDEL', keys.outcomes(batch.id), unpack(args.free)) end

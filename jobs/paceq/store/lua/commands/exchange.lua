@@ -5,12 +5,17 @@
 --        reports and then requests, with their blobs; progress, free, allowance, known_batches; full (see memory.lua).
 -- Gives: an `Exchanged` of records.py, with the claimed entries and then the batch headers attached.
 
-leases.notice_return()
+-- luacheck: globals meta
+-- luacheck: read globals claim finish keys leases lifecycle memory outages requests singles timers
+-- luacheck: read globals LEASE_TERM args attach call db min now
+
+outages.notice_return()
 local lease = db.leases:get(args.lease)
 if lease and args.number <= lease.number then
   -- The reply was lost. An older number is a stray copy that nobody waits for.
   local reply, fields, headers = cmsgpack.unpack(call('GET', keys.reply(lease.id)))
-  for _, packed in ipairs(#fields > 0 and call('HMGET', keys.held(lease.id), unpack(fields)) or {}) do attach(packed) end
+  local held = #fields > 0 and call('HMGET', keys.held(lease.id), unpack(fields)) or {}
+  for _, packed in ipairs(held) do attach(packed) end
   for _, header in ipairs(headers) do attach(header) end
   return reply
 end
@@ -32,10 +37,10 @@ end
 for _, report in ipairs(args.reports) do finish.apply(lease, report) end
 if args.requests then requests.apply(args.requests) end
 timers.fire()
-batches.tidy() -- before the claim, which can then take a callback that this queues
+lifecycle.tidy() -- before the claim, which can then take a callback that this queues
 claim.fill(lease, args.free)
 local held_back = args.full and memory.review_claim() or nil
-batches.tidy() -- before the reply, which must count the timers that this sets
+lifecycle.tidy() -- before the reply, which must count the timers that this sets
 
 local granted, headers = {}, {}
 for _, grant in ipairs(claim.grants) do granted[grant.group] = db.groups:get(grant.group) end

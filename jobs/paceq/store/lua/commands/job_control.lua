@@ -4,11 +4,10 @@
 -- Takes: action, ids.
 -- Gives: how many it found, and how many it changed.
 
-local function delete(id)
-  return singles.cancel(id, true) or singles.forget_outcome(id)
-end
+-- luacheck: read globals keys singles
+-- luacheck: read globals args call max
 
-local act = ({cancel = singles.cancel, retry = singles.retry, delete = delete})[args.action]
+local act = ({cancel = singles.cancel, retry = singles.retry, delete = singles.delete})[args.action]
 local found, changed = 0, 0
 for _, id in ipairs(args.ids) do
   found = found + max(call('HEXISTS', keys.jobs, id), call('EXISTS', keys.done(id)))

@@ -4,6 +4,9 @@
 -- Takes: name, key, and one of: numbers (to override), paused (true or false), reset.
 -- Gives: whether any live code declares the limit.
 
+-- luacheck: read globals buckets keys leases limits rate throttle
+-- luacheck: read globals args call
+
 local limit = limits.get(args.name)
 local override
 if args.key then override = limits.key_override(args.name, args.key) else override = limit.override end
@@ -15,10 +18,7 @@ if args.reset then
   rate.forgive(buckets.get(args.name, args.key))
 end
 if args.paused ~= nil then override.paused = args.paused or nil end
-if args.numbers then
-  if args.numbers.concurrency or args.numbers.auto then override.concurrency, override.auto = nil, nil end
-  for field, value in pairs(args.numbers) do override[field] = value end
-end
+if args.numbers then limits.overlay(override, args.numbers) end
 override = next(override) and override or nil
 
 if args.key then

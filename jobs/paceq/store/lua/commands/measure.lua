@@ -8,6 +8,9 @@
 --        series ({name, cell}, with pool and its size, and limit if it is one's).
 -- Gives: the time, with some `Aborted`s attached, which are now this worker's to report.
 
+-- luacheck: read globals auto buckets keys learning
+-- luacheck: read globals args attach call max min now
+
 local KEEP, DAY, QUIET = 90000, 86400, 60
 
 local function read(key, field)
@@ -41,13 +44,13 @@ local function admitted(series)
   return true
 end
 
-local function place(ring, time)
+local function interval_at(ring, time)
   local number = math.floor(time / ring.step)
   return ring.step .. ':' .. number % ring.size, number * ring.step
 end
 
 local function interval(key, ring, time)
-  local field, start = place(ring, time)
+  local field, start = interval_at(ring, time)
   local cell = read(key, field)
   return cell and cell.start == start and cell
 end
@@ -66,14 +69,14 @@ end
 
 local function bounds(name)
   local bucket = buckets.get(name)
-  local numbers, gap = buckets.numbers(bucket), throttle.gap(bucket)
+  local numbers, gap = buckets.numbers(bucket), learning.gap(bucket)
   return numbers.auto and auto.bound(bucket) or numbers.concurrency, gap and 1 / gap
 end
 
 local function record(series)
   local key = keys.measures(series.name)
   for i, ring in ipairs(args.rings) do
-    local field, start = place(ring, args.at)
+    local field, start = interval_at(ring, args.at)
     local cell = read(key, field)
     if not cell or cell.start < start then
       if i == 1 then file_level(key, ring) end

@@ -3,6 +3,10 @@
 --
 -- Takes: name, paused.
 
+-- luacheck: globals meta
+-- luacheck: read globals leases
+-- luacheck: read globals args
+
 local paused = meta.paused or {}
 paused[args.name] = args.paused or nil
 meta.paused = next(paused) and paused or nil

@@ -3,7 +3,10 @@
 --
 -- Takes: leases.
 
-leases.notice_return()
+-- luacheck: read globals leases outages
+-- luacheck: read globals args db
+
+outages.notice_return()
 for _, id in ipairs(args.leases) do
   local lease = db.leases:get(id)
   if lease then leases.renew(lease) end

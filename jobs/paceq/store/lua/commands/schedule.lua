@@ -4,6 +4,9 @@
 -- Takes: name; to fire, also due and send, with the entry as a blob.
 -- Gives: time, by the store's clock; last, up to when the schedule has been dealt with; full if the run was skipped.
 
+-- luacheck: read globals keys singles
+-- luacheck: read globals args call next_blob now
+
 local REMEMBERED = 30 * 86400 -- after the last look by any worker
 
 local key = keys.schedule(args.name)

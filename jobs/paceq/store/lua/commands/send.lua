@@ -5,6 +5,9 @@
 --        full (see memory.lua), with sender (the id of the running job that sends, and its batch's name).
 -- Gives: id, or full if the backlog is.
 
+-- luacheck: read globals memory singles
+-- luacheck: read globals args next_blob
+
 local packed = next_blob()
 if args.full and not memory.takes_send(args.sender, packed) then return memory.refusal() end
 local id = singles.send(args.send, packed)

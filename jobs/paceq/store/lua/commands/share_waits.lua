@@ -4,6 +4,9 @@
 -- Takes: lease, with a `Waiting` of waiters.py as its blob; with no blob if none of its jobs waits any more.
 -- Gives: each worker's `Waiting`, attached.
 
+-- luacheck: read globals keys
+-- luacheck: read globals LEASE_TERM args attach call milliseconds next_blob now
+
 local own = next_blob()
 if not own then
   call('HDEL', keys.waits, args.lease)

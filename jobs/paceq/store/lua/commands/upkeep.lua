@@ -4,8 +4,11 @@
 -- Takes: flush (a queue whose waiting single jobs are to be dropped).
 -- Gives: whether more is due.
 
-leases.notice_return()
+-- luacheck: read globals lifecycle outages timers
+-- luacheck: read globals args now
+
+outages.notice_return()
 if args.flush then timers.set('flush', args.flush, now) end
 timers.fire()
-batches.tidy()
+lifecycle.tidy()
 return {more = timers.next() <= now}

@@ -5,6 +5,9 @@
 --        With failed_only, `start` skips over successes; with skip_pending, over items with no outcome.
 -- Gives: a `Page` of records.py, with the outcomes attached.
 
+-- luacheck: read globals batches entries inbox keys
+-- luacheck: read globals PAGE_BYTES args attach call min
+
 local batch, problem = batches.find(args.name)
 if not batch then return problem end
 

@@ -2,6 +2,9 @@
 -- Takes: name; index, for that item's outcome, or failures, for up to so many of the first that failed.
 -- Gives: the batch's record, with the outcomes attached.
 
+-- luacheck: read globals batches entries keys
+-- luacheck: read globals args attach call
+
 local batch, problem = batches.find(args.name)
 if not batch then return problem end
 

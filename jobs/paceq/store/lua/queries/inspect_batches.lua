@@ -4,6 +4,9 @@
 -- Takes: list ('unfinished', 'ended' or 'failing'); cursor, or else start and count.
 -- Gives: a `Scanned` of views.py, with the records attached.
 
+-- luacheck: read globals batches keys
+-- luacheck: read globals args attach call db now
+
 local key, ids, cursor = keys.listed(args.list), {}, nil
 if args.cursor then
   local scanned = call('ZSCAN', key, args.cursor, 'COUNT', 100)

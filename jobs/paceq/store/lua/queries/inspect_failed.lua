@@ -4,6 +4,9 @@
 -- Takes: count; actor and within (seconds), to choose among them; after, the cursor of the step before.
 -- Gives: after, if there may be more, with the outcomes attached.
 
+-- luacheck: read globals keys singles
+-- luacheck: read globals NEVER args attach call now
+
 local rank = 0
 if args.after then
   local score, id = args.after:match('^(%S+) (.*)$')

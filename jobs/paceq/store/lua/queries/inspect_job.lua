@@ -2,6 +2,9 @@
 -- Takes: id; entry, to have an unfinished job's entry attached.
 -- Gives: a `JobView` of views.py, with the outcome attached if there is one.
 
+-- luacheck: read globals entries keys singles
+-- luacheck: read globals args attach call db now
+
 local id = args.id
 local lane_id = call('HGET', keys.jobs, id)
 if not lane_id then

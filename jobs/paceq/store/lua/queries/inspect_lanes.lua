@@ -5,18 +5,21 @@
 --               timers (for the lanes that are due soonest, and some that wait for a key).
 -- Gives: a `Sample` of views.py.
 
+-- luacheck: read globals buckets entries keys lanes learning limits rate rotation timers
+-- luacheck: read globals NEVER args call db now
+
 local EACH = 8
 local found, seen, groups_found, bytes = {}, {}, {}, 0
 
-local function standing(bucket, spec, cost)
+local function bucket_state(bucket, spec, cost)
   local limit, free = buckets.numbers(bucket), buckets.free_slots(bucket)
-  rate.trim(bucket)
+  rate.advance(bucket)
   local opens = rate.applies(bucket) and rate.earliest(bucket, cost) or now
   return {
     limit = bucket.limit, key = bucket.key, count = limit.count, period = limit.period, auto = limit.auto,
     paused = limit.paused, key_paused = limit.paused and not limits.numbers(bucket.limit).paused,
     running = bucket.running, slots = not spec.slotless and free < NEVER and free + bucket.running or nil,
-    gap = throttle.gap(bucket), throttled_until = bucket.paused_until,
+    gap = learning.gap(bucket), throttled_until = bucket.paused_until,
     opens = opens > now and opens or nil,
   }
 end
@@ -33,7 +36,7 @@ local function describe(id)
     local entry = packed and entries.read(packed) or {since = lane.since, costs = {}}
     bytes, view.since = bytes + #(packed or ''), entry.since
     for i, bucket in ipairs(buckets.of(lane)) do
-      view.buckets[i] = standing(bucket, group.limits[i], entry.costs[i] or 1)
+      view.buckets[i] = bucket_state(bucket, group.limits[i], entry.costs[i] or 1)
     end
   end
   found[#found + 1], groups_found[#groups_found + 1] = view, group
@@ -42,11 +45,11 @@ end
 local function describe_timers(listed)
   local left = {lane = EACH, bucket = EACH}
   for _, timer in ipairs(listed) do
-    local kind, id = timer:match('^(%a+):(.*)$')
+    local kind, id = timers.parse(timer)
     if (left[kind] or 0) > 0 then
       left[kind] = left[kind] - 1
       local group_id = kind == 'bucket' and next(buckets.by_id(id).waiters or {})
-      describe(group_id and call('ZRANGE', keys.parked(group_id .. ':' .. id), 0, 0)[1] or kind == 'lane' and id)
+      describe(group_id and rotation.first_parked(id, group_id) or kind == 'lane' and id)
     end
   end
 end

@@ -4,16 +4,19 @@
 -- Takes: cursor.
 -- Gives: a `Scanned` of views.py, with a `LimitView` attached for each.
 
+-- luacheck: read globals auto buckets holders keys learning limits rate
+-- luacheck: read globals args attach call now
+
 local KEY_OVERRIDES = 50
 local scanned = call('HSCAN', keys.limits, args.cursor, 'COUNT', 25)
 for i = 1, #scanned[2], 2 do
   local name = scanned[2][i]
   local limit, bucket = limits.get(name), buckets.get(name)
   local numbers = buckets.numbers(bucket)
-  rate.trim(bucket)
+  rate.advance(bucket)
   local view = {
     name = name, numbers = next(numbers) and numbers, override = limit.override, declared = {},
-    running = limit.running, used = bucket.used, gap = throttle.gap(bucket), throttled_until = bucket.paused_until,
+    running = limit.running, used = bucket.used, gap = learning.gap(bucket), throttled_until = bucket.paused_until,
     level = numbers.auto and auto.bound(bucket) or nil,
   }
   local counting = holders.counting(limit)

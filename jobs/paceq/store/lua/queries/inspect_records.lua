@@ -4,6 +4,9 @@
 -- Takes: table, cursor.
 -- Gives: a `Scanned` of views.py, with the records attached.
 
+-- luacheck: read globals keys memory outages
+-- luacheck: read globals LEASE_TERM args attach call db max meta now
+
 local scanned = call('HSCAN', keys[args.table], args.cursor, 'COUNT', args.table == 'workers' and 50 or 200)
 for i = 2, #scanned[2], 2 do
   local packed = scanned[2][i]
@@ -12,7 +15,7 @@ for i = 2, #scanned[2], 2 do
     local lease, vitals = db.leases:get(worker.id), call('GET', keys.vitals(worker.id))
     worker.running, worker.heard, worker.limits = lease.running, lease.renewed, {}
     -- A lease is only ended by another worker's call, so the last one to die stays on the books.
-    worker.alive = now <= max(lease.renewed + LEASE_TERM, leases.patient_until(lease.renewed))
+    worker.alive = now <= max(lease.renewed + LEASE_TERM, outages.patient_until(lease.renewed))
     worker.vitals = vitals and cmsgpack.unpack(vitals) or nil
     packed = cmsgpack.pack(worker)
   end

@@ -4,6 +4,9 @@
 -- Takes: id; address, to be woken when there is one; ticket, which comes back with that wake-up.
 -- Gives: pending, with the outcome attached if there is one.
 
+-- luacheck: read globals inbox keys
+-- luacheck: read globals args attach call
+
 local done = call('GET', keys.done(args.id))
 if done then attach(done) else inbox.watch('job:' .. args.id, args.ticket) end
 return {pending = not done and call('HEXISTS', keys.jobs, args.id) == 1}

@@ -2,6 +2,9 @@
 -- Takes: name.
 -- Gives: how many jobs of the queue are waiting, delayed or running.
 
+-- luacheck: read globals keys
+-- luacheck: read globals args call
+
 local size = 0
 for _, packed in ipairs(call('HVALS', keys.groups)) do
   local group = cmsgpack.unpack(packed)

@@ -1,6 +1,9 @@
 -- An entry is a job as stored: the MessagePack array of `Entry` in records.py. Its last element, the payload,
 -- is never decoded here.
 
+-- luacheck: globals entries
+-- luacheck: read globals now
+
 local ARRAY_OF_7, EMPTY_PAYLOAD = '\151', '\196\0'
 
 function entries.id(packed)
@@ -60,4 +63,10 @@ function entries.renewed(finished)
   local entry = entries.of_finished(finished)
   entry.attempts, entry.losses, entry.since, entry.refused, entry.costs = 0, 0, now, 0, {}
   return entries.write(entry)
+end
+
+function entries.bytes(blobs)
+  local bytes = 0
+  for _, blob in ipairs(blobs) do bytes = bytes + #blob end
+  return bytes
 end

@@ -1,5 +1,8 @@
 -- Every key, with what removes it. All share the namespace's hash tag, so they live on one shard.
 
+-- luacheck: globals keys
+-- luacheck: read globals each_call prefix
+
 local function family(name)
   return function(id) return prefix .. name .. ':' .. id end
 end
@@ -31,9 +34,9 @@ local function name_keys()
     failures = prefix .. 'failures', -- zset: failed single jobs by when. A timer removes each as its outcome expires.
 
     schedule = family('schedule'), -- up to when a cron schedule has fired. TTL, renewed by the workers that have it.
-  importing = prefix .. 'importing', -- set: messages taken from Dramatiq, until they are deleted there. TTL.
+    importing = prefix .. 'importing', -- set: messages taken from Dramatiq, until they are deleted there. TTL.
 
-  batches = prefix .. 'batches', -- records. One goes when deleted, or by its timer.
+    batches = prefix .. 'batches', -- records. One goes when deleted, or by its timer.
     listed = family('listed'), -- zsets of batches: unfinished, ended and failing. A member goes with its batch.
     names = prefix .. 'names', -- hash: a batch's record by its public id. Goes with the batch.
     headers = prefix .. 'headers', -- hash: what a batch's items have in common. Goes with the batch.
@@ -61,7 +64,7 @@ local function name_keys()
   }
 end
 
-local keys, named_for
+local named_for
 each_call(function()
   if named_for ~= prefix then keys, named_for = name_keys(), prefix end
 end)

@@ -1,6 +1,10 @@
 -- Records: Lua tables kept as MessagePack in a hash. A script reads each once, changes it in place, and
 -- `run` writes back the ones that changed.
 
+-- luacheck: globals db meta records
+-- luacheck: read globals keys
+-- luacheck: read globals FORMAT call each_call now
+
 local Records = {}
 Records.__index = Records
 
@@ -19,6 +23,8 @@ local function encode(record)
   leaving[packed] = record
   return packed
 end
+
+records.decode, records.encode = decode, encode
 
 function Records:remember(id, packed)
   self.stored[id] = packed
@@ -68,7 +74,6 @@ function Db:__index(name)
   return self[name]
 end
 
-local db, meta
 each_call(function()
   db = setmetatable({}, Db)
   meta = db.meta:get('meta') or db.meta:put({id = 'meta', format = FORMAT, seen = now, back = 0})

@@ -1,31 +1,33 @@
--- A call: run the script's body, then write back what changed.
+-- Runs one call: it reads the inputs, runs the body of the command or query, and writes back what has changed.
+--
+-- Modules change records in memory and leave the rest to the end of the call. So a record that a call changes many
+-- times is written once, and one that the call has emptied is deleted in one place.
 
--- The attachments, then the reply. They are not joined here, as Lua hashes every byte of each string that it makes.
-local function answer(reply)
-  attach(type(reply) == 'string' and reply or cmsgpack.pack(reply))
-  return attached
-end
+-- luacheck: globals db run
+-- luacheck: read globals buckets groups lanes leases lifecycle limits
+-- luacheck: read globals FORMAT args begin_call end_call meta refusal
 
--- A body returns a table, or a reply that is packed already.
-local function run(body, writes, call_keys, call_words)
-  begin(call_keys, call_words)
+-- `writes` is false for a script that has the flag `no-writes`. The body returns the reply.
+function run.script(body, writes, call_keys, call_words)
+  begin_call(call_keys, call_words)
   if meta.format > FORMAT then
-    return answer(refusal('StoreError', string.format(
+    return end_call(refusal('StoreError', string.format(
       'this namespace holds data in format %d, and this paceq reads up to format %d: upgrade paceq',
       meta.format, FORMAT)))
   end
   local reply = body()
   if writes then
-    -- In this order, since each step can leave work for the ones after it.
-    batches.tidy()
+    -- The order matters, since each step can leave work for the ones after it.
+    lifecycle.tidy()
     leases.wake_for_hints()
     lanes.tidy()
     groups.tidy()
     limits.tidy()
     buckets.save()
-    -- WAIT covers only what its connection wrote, and a repeated call changes nothing. So one record is rewritten.
+    -- The caller will wait for replicas with WAIT, which covers only what its own connection wrote. A repeated call
+    -- changes nothing, so one record is written again to give WAIT something to cover.
     if args.replicate then db.meta.stored.meta = nil end
     for _, each in pairs(db) do each:save() end
   end
-  return answer(reply)
+  return end_call(reply)
 end

@@ -1,6 +1,8 @@
 -- Admission: how many of a lane's next jobs all its limits let start, and when.
 
-local admit = {}
+-- luacheck: globals admit
+-- luacheck: read globals auto buckets entries jobs lanes learning rate throttle
+-- luacheck: read globals NEVER args max min now
 
 -- The slots open to the lane. With none: also the bucket that has none, and when to look again.
 local function slots(lane, drawn, specs)
@@ -15,12 +17,17 @@ local function slots(lane, drawn, specs)
   end
   for _, bucket in ipairs(drawn) do
     if bucket == blocker then
-      buckets.line_up(bucket, 'next_slot', lane)
+      buckets.reserve(bucket, 'next_slot', lane)
     elseif not blocker then
-      buckets.leave_line(bucket, 'next_slot', lane)
+      buckets.drop_reservation(bucket, 'next_slot', lane)
     end
   end
   return open, blocker, look_again or NEVER
+end
+
+local function reserve_permit(bucket, lane, time, cost)
+  local reserved = buckets.reserve(bucket, 'next_permit', lane)
+  if reserved then reserved.time, reserved.cost, reserved.expires = time, cost, time + buckets.GRACE end
 end
 
 -- The time of the permits for the next `size` jobs, or for the next one if it has `costs`.
@@ -32,8 +39,7 @@ local function permit(lane, paced, costs, size)
     if earliest == NEVER then return NEVER end
     -- A lane that its own key holds back must step aside, or it would hold back its whole group.
     if earliest > horizon and bucket.key then
-      local place = buckets.line_up(bucket, 'next_permit', lane)
-      if place then place.time, place.cost, place.expires = earliest, costs[i] or size, earliest + buckets.GRACE end
+      reserve_permit(bucket, lane, earliest, costs[i] or size)
       return nil, bucket, rate.look_at(earliest)
     end
     if earliest > time then time, blocker = earliest, bucket end
@@ -43,8 +49,7 @@ local function permit(lane, paced, costs, size)
     local ahead = bucket.next_permit
     if time > horizon then
       local soon = bucket == blocker or time - now <= (buckets.numbers(bucket).period or 0)
-      local place = soon and buckets.line_up(bucket, 'next_permit', lane)
-      if place then place.time, place.cost, place.expires = time, costs[i] or size, time + buckets.GRACE end
+      if soon then reserve_permit(bucket, lane, time, costs[i] or size) end
     elseif buckets.is_ahead(ahead, lane) and rate.would_delay(bucket, ahead, time, costs[i] or size) then
       return nil, bucket, max(now, rate.look_at(ahead.time)) + 0.005
     end
@@ -69,7 +74,7 @@ function admit.lane(lane, group, wanted)
   for i, bucket in ipairs(drawn) do
     if rate.applies(bucket) then
       if throttle.is_spent(bucket) then return {count = 0, spent = bucket} end
-      rate.trim(bucket)
+      rate.advance(bucket)
       paced[i], spent[i] = bucket, 0
       share = min(share, (buckets.numbers(bucket).period or 1) / 100)
       together = min(together, rate.together(bucket))
@@ -96,14 +101,14 @@ function admit.lane(lane, group, wanted)
       for i, bucket in pairs(paced) do
         rate.spend(bucket, time, grant.allowance, costs[i] or size)
         spent[i] = spent[i] + (costs[i] or size)
-        if bucket.next_permit then buckets.leave_line(bucket, 'next_permit', lane) end
+        if bucket.next_permit then buckets.drop_reservation(bucket, 'next_permit', lane) end
       end
-      for place = n, n + size - 1 do grant.starts[place] = time - now end
+      for job = n, n + size - 1 do grant.starts[job] = time - now end
       last, lane.since = time, now
     end
   end
   for i, bucket in ipairs(grant.count > 0 and drawn or {}) do
-    throttle.started(bucket, last, spent[i] or grant.count, grant.count)
+    learning.started(bucket, last, spent[i] or grant.count, grant.count)
     if buckets.numbers(bucket).auto then auto.started(bucket, grant.count) end
   end
   return grant

@@ -4,6 +4,10 @@
 -- the best that any cohort has shown. Judging starts rather than finishes keeps quick jobs from speaking for slow
 -- ones, and logs with their standard error keep a heavy tail from passing for load.
 
+-- luacheck: globals auto
+-- luacheck: read globals buckets
+-- luacheck: read globals NEVER max min now
+
 local START = 4
 local TOLERATED, AIM = 1.3, 1.17 -- slowdowns: above the first, the level is cut so as to reach the second
 local NOISE = 0.001 -- seconds added to each duration, so that scheduling alone is no slowdown

@@ -1,6 +1,10 @@
 -- A bucket is the use of one limit under one key: the slots taken, the window log, and who waits.
 
--- How long a freed slot or a due permit is kept for the job that is next in line, whose worker may be gone.
+-- luacheck: globals buckets timers
+-- luacheck: read globals auto groups keys limits records rotation
+-- luacheck: read globals NEVER call db each_call max milliseconds min now
+
+-- How long a freed slot or a due permit is kept for the job that is next in field, whose worker may be gone.
 buckets.GRACE = 0.1
 
 local loaded, stored, numbers, drawn_by
@@ -14,7 +18,7 @@ function buckets.get(name, key)
   local id = buckets.id(name, key)
   if not loaded[id] then
     stored[id] = call('GET', keys.bucket(id))
-    loaded[id] = stored[id] and decode(stored[id]) or {id = id, limit = name, key = key, running = 0}
+    loaded[id] = stored[id] and records.decode(stored[id]) or {id = id, limit = name, key = key, running = 0}
   end
   return loaded[id]
 end
@@ -45,22 +49,22 @@ function buckets.of(lane)
 end
 
 -- Lanes of one group take turns by themselves. Between groups, which different workers may serve, the lane that
--- has waited longest keeps a place on the bucket, or a busy worker would reuse each slot and permit it frees.
-function buckets.is_ahead(place, lane)
-  if not place or place.gate == lane.gate or now > (place.expires or NEVER) then return false end
+-- has waited longest keeps a reserved on the bucket, or a busy worker would reuse each slot and permit it frees.
+function buckets.is_ahead(reserved, lane)
+  if not reserved or reserved.gate == lane.gate or now > (reserved.expires or NEVER) then return false end
   local priority = db.groups:get(lane.gate).priority
-  return place.priority < priority or (place.priority == priority and place.since <= lane.since)
+  return reserved.priority < priority or (reserved.priority == priority and reserved.since <= lane.since)
 end
 
--- `line` is 'next_slot' or 'next_permit'. Returns the place, unless another lane is ahead.
-function buckets.line_up(bucket, line, lane)
-  if buckets.is_ahead(bucket[line], lane) then return nil end
-  bucket[line] = {gate = lane.gate, priority = db.groups:get(lane.gate).priority, since = lane.since}
-  return bucket[line]
+-- `line` is 'next_slot' or 'next_permit'. Returns the reserved, unless another lane is ahead.
+function buckets.reserve(bucket, field, lane)
+  if buckets.is_ahead(bucket[field], lane) then return nil end
+  bucket[field] = {gate = lane.gate, priority = db.groups:get(lane.gate).priority, since = lane.since}
+  return bucket[field]
 end
 
-function buckets.leave_line(bucket, line, lane)
-  if not buckets.is_ahead(bucket[line], lane) then bucket[line] = nil end
+function buckets.drop_reservation(bucket, field, lane)
+  if not buckets.is_ahead(bucket[field], lane) then bucket[field] = nil end
 end
 
 -- The lane's first job has gone without starting, and those who waited for its permit need not.
@@ -79,10 +83,10 @@ end
 
 -- The slots open to this lane and, if one is being kept for another, until when.
 function buckets.slots_for(bucket, lane)
-  local free, place = buckets.free_slots(bucket), bucket.next_slot
-  if free <= 0 or not buckets.is_ahead(place, lane) then return free end
-  place.expires = place.expires or now + buckets.GRACE
-  return free - 1, place.expires
+  local free, reserved = buckets.free_slots(bucket), bucket.next_slot
+  if free <= 0 or not buckets.is_ahead(reserved, lane) then return free end
+  reserved.expires = reserved.expires or now + buckets.GRACE
+  return free - 1, reserved.expires
 end
 
 function buckets.occupy(bucket, change)
@@ -91,12 +95,12 @@ function buckets.occupy(bucket, change)
   if change < 0 then buckets.wake(bucket) end
 end
 
-function buckets.await(bucket, group_id)
+function buckets.add_waiter(bucket, group_id)
   bucket.waiters = bucket.waiters or {}
   bucket.waiters[group_id] = true
 end
 
-function buckets.forget(bucket, group_id)
+function buckets.drop_waiter(bucket, group_id)
   if bucket.waiters then
     bucket.waiters[group_id] = nil
     if not next(bucket.waiters) then
@@ -112,10 +116,10 @@ function buckets.wake(bucket)
   if not bucket.waiters then return end
   for group_id in pairs(bucket.waiters) do
     if bucket.key then
-      lanes.unpark_one(bucket, group_id)
+      rotation.unpark_one(bucket, group_id)
     else
       groups.hint(group_id)
-      buckets.forget(bucket, group_id)
+      buckets.drop_waiter(bucket, group_id)
     end
   end
 end
@@ -139,7 +143,7 @@ function buckets.save()
   for id, bucket in pairs(loaded) do
     local in_use = bucket.running > 0 or (bucket.key and bucket.waiters)
     local matters_until = max(bucket.remember or 0, bucket.paused_until or 0)
-    local packed = encode(bucket)
+    local packed = records.encode(bucket)
     if not in_use and matters_until <= now then
       if stored[id] then call('DEL', keys.bucket(id)) end
     elseif packed ~= stored[id] then

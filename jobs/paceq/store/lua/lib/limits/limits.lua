@@ -2,6 +2,10 @@
 -- Groups and leases declare them. The strictest of the declarations that count (holders.lua) is in force, unless an
 -- operator overrides it.
 
+-- luacheck: globals limits timers
+-- luacheck: read globals buckets holders keys
+-- luacheck: read globals NEVER STEP call db each_call max min now
+
 local effective
 each_call(function() effective = {} end)
 
@@ -73,12 +77,16 @@ local function strictest(limit)
   return numbers
 end
 
+function limits.overlay(numbers, override)
+  if override.concurrency or override.auto then numbers.concurrency, numbers.auto = nil, nil end
+  for field, value in pairs(override) do numbers[field] = value end
+end
+
 local function overridden(numbers, override)
   if not override then return numbers end
   local merged = {}
   for field, value in pairs(numbers) do merged[field] = value end
-  if override.concurrency or override.auto then merged.concurrency, merged.auto = nil, nil end
-  for field, value in pairs(override) do merged[field] = value end
+  limits.overlay(merged, override)
   if override.period then merged.longest = max(merged.longest or 0, override.period) end
   return merged
 end

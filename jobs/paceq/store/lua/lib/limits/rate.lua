@@ -13,6 +13,10 @@
 --   credit      cost that was refunded, which later starts may spend without adding to the debt
 --   terms       the limit's count, period, burst and longest period when the bucket was last used
 
+-- luacheck: globals rate
+-- luacheck: read globals buckets learning window
+-- luacheck: read globals NEVER max min now
+
 -- Permits are granted this far ahead, so that a worker is never late for one through a round trip.
 rate.LOOKAHEAD = 0.05
 
@@ -23,12 +27,12 @@ end
 
 -- How many starts may share one time. No worker keeps a spacing of under half a millisecond anyway.
 function rate.together(bucket)
-  local gap, count = throttle.gap(bucket), buckets.numbers(bucket).count
+  local gap, count = learning.gap(bucket), buckets.numbers(bucket).count
   return gap and max(1, math.floor(min(0.0005 / gap, (count or NEVER) / 100))) or 1
 end
 
 function rate.applies(bucket)
-  return throttle.gap(bucket) or (bucket.paused_until or 0) > now
+  return learning.gap(bucket) or (bucket.paused_until or 0) > now
 end
 
 -- Drops what earlier starts owe to the spacing, beyond the wait for one more.
@@ -40,8 +44,8 @@ function rate.forgive(bucket)
 end
 
 -- Brings the bucket up to the present, and to the limit's present numbers. Call it before the functions below.
-function rate.trim(bucket)
-  throttle.forget_if_idle(bucket)
+function rate.advance(bucket)
+  learning.forget_if_idle(bucket)
   local limit, terms = buckets.numbers(bucket), bucket.terms or {}
   if not limit.count then return end
   local burst = limit.burst or 1
@@ -85,10 +89,10 @@ function rate.earliest(bucket, cost)
 end
 
 -- Whether a start at `time` would put off the job for which the bucket keeps its next permit.
-function rate.would_delay(bucket, place, time, cost)
-  if spacing_opens(bucket, time, cost, debt_at(bucket, time) + cost) > place.time then return true end
+function rate.would_delay(bucket, reserved, time, cost)
+  if spacing_opens(bucket, time, cost, debt_at(bucket, time) + cost) > reserved.time then return true end
   local period = buckets.numbers(bucket).period
-  return period and time + period > place.time and window.opens(bucket, cost + place.cost) > place.time
+  return period and time + period > reserved.time and window.opens(bucket, cost + reserved.cost) > reserved.time
 end
 
 function rate.spend(bucket, time, allowance, cost)
@@ -102,7 +106,7 @@ end
 function rate.settle(bucket, permit, change)
   local limit = buckets.numbers(bucket)
   if not limit.count then return end
-  rate.trim(bucket)
+  rate.advance(bucket)
   window.correct(bucket, permit.time + permit.allowance, change)
   if not bucket.last then bucket.last, bucket.debt = now, 0 end
   local time = max(now, bucket.last)
@@ -116,7 +120,7 @@ end
 
 -- Takes back a permit that was never used. Spacing is undone only if no later permit was spaced from it.
 function rate.refund(bucket, permit, cost)
-  rate.trim(bucket)
+  rate.advance(bucket)
   if buckets.numbers(bucket).count then window.correct(bucket, permit.time + permit.allowance, -cost) end
   if bucket.last and math.abs(bucket.last - permit.time) < 1e-6 then
     bucket.cost, bucket.debt = max(0, (bucket.cost or cost) - cost), max(0, bucket.debt - cost)

@@ -1,11 +1,13 @@
 -- A request is a single job that stands in line for a caller of `Limit.acquire`, and that only the caller's process can
 -- claim. Requests come and go inside that process's exchanges, so any number of callers share a round trip.
 
+-- luacheck: globals requests
+-- luacheck: read globals entries keys singles
+-- luacheck: read globals call next_blob
+
 -- `changes` is a `Requests` of records.py. The entries of its new requests are the next blobs.
 function requests.apply(changes)
-  for _, id in ipairs(changes.withdrawn or {}) do
-    if not singles.cancel(id, true) then singles.forget_outcome(id) end
-  end
+  for _, id in ipairs(changes.withdrawn or {}) do singles.delete(id) end
   for _, send in ipairs(changes.asked or {}) do singles.send(send, next_blob()) end
 end
 

@@ -1,5 +1,9 @@
 -- The claim: filling a worker's free slots. Priority is strict; within one, groups take turns, and so do their lanes.
 
+-- luacheck: globals claim groups
+-- luacheck: read globals admit batches buckets entries jobs keys lanes leases limits memory rotation throttle trials
+-- luacheck: read globals NEVER STEP STEP_BYTES args attach call ceil db max meta min now set_fields
+
 local CROWD = 16 -- blocked groups that a claim looks at each time; further ones rest, if their limit is their own
 
 local QUICK = 0.01 -- seconds
@@ -31,13 +35,13 @@ end
 -- Returns how many jobs it took, and whether the whole group is blocked.
 local function serve_lane(lease, lane, group, wanted)
   if lane.batch and not batches.is_running(lane.batch) then
-    lanes.withdraw(lane) -- the batch's sweep will empty it
+    rotation.withdraw(lane) -- the batch's sweep will empty it
     wanted = 0
   elseif lane.batch then
     wanted = min(wanted, trials.admit(db.batches:get(lane.batch), lane))
   end
   if wanted <= 0 then
-    lanes.pass_wake_up(lane)
+    rotation.pass_wake_up(lane)
     return 0
   end
   if args.full and memory.holds_back(lane) then
@@ -51,12 +55,12 @@ local function serve_lane(lease, lane, group, wanted)
 
   local blocker = grant.blocker
   if blocker and blocker.key then
-    lanes.park(lane, blocker, grant.look_again)
+    rotation.park(lane, blocker, grant.look_again)
   elseif grant.count > 0 and lane.waiting > 0 then
-    lanes.take_turn(lane)
+    rotation.take_turn(lane)
   end
   if blocker and not blocker.key then
-    buckets.await(blocker, group.id)
+    buckets.add_waiter(blocker, group.id)
     claim.look_again = min(claim.look_again, grant.look_again)
     groups.blocked[group.id] = grant.look_again
     if grant.count == 0 then
@@ -65,7 +69,7 @@ local function serve_lane(lease, lane, group, wanted)
       return 0, true -- it keeps its turn, and its wake-up
     end
   end
-  lanes.pass_wake_up(lane)
+  rotation.pass_wake_up(lane)
   return grant.count, blocker and not blocker.key
 end
 
@@ -137,7 +141,7 @@ end
 local function serve_level(lease, ids, free)
   local shares = {}
   while #ids > 0 and free > 0 do
-    local hungry = {}
+    local wanting_more = {}
     for i, id in ipairs(ids) do
       local group = free > 0 and db.groups:get(id)
       if group and group.alone then
@@ -147,14 +151,14 @@ local function serve_level(lease, ids, free)
         local wanted = min(shares[id], ceil(free / (#ids - i + 1)))
         local taken = serve_group(lease, group, wanted)
         free, shares[id] = free - taken, shares[id] - taken
-        if taken == wanted and shares[id] > 0 then hungry[#hungry + 1] = id end
+        if taken == wanted and shares[id] > 0 then wanting_more[#wanting_more + 1] = id end
         if shares[id] == 0 and group.turns > 0 then
           groups.hint(id)
           claim.look_again = min(claim.look_again, now + buckets.GRACE) -- in case those workers are gone
         end
       end
     end
-    ids = hungry
+    ids = wanting_more
   end
   return free
 end

@@ -1,5 +1,9 @@
 -- What a worker reports of its attempts: each is a `Report` of records.py.
 
+-- luacheck: globals finish
+-- luacheck: read globals auto batches buckets entries groups jobs keys lanes leases memory rate singles throttle
+-- luacheck: read globals args call db next_blob
+
 local endings = {}
 
 local function conclude(lane, report, list, blobs)
@@ -13,7 +17,7 @@ function endings.cancelled(lane, report, list, blobs)
   if lane.batch then
     stands = not batches.is_running(lane.batch)
   else
-    stands = (db.notes:get(report.ids[1]) or {}).cancelled
+    stands = singles.is_cancelled(report.ids[1])
   end
   if stands then conclude(lane, report, list, blobs) else jobs.queue(lane, list, true) end
 end
@@ -39,8 +43,7 @@ function endings.throttled(lane, report, list)
   if delay then
     jobs.queue(lane, {entries.write(entry)}, true, delay)
   else
-    entry.attempts = entry.attempts + 1
-    jobs.abort(lane, {entries.write(entry)}, 'failed', 'Throttled',
+    jobs.fail_attempt(lane, entry, 'Throttled',
       'the service has refused it for an hour, or asked for a longer wait than that')
   end
 end

@@ -4,6 +4,10 @@
 -- A group is `unresolved` when its jobs' limits are not known yet (a worker will work them out and move them),
 -- and `alone` when its jobs are suspected of killing their process.
 
+-- luacheck: globals groups timers
+-- luacheck: read globals keys limits
+-- luacheck: read globals call db each_call min now short_hash
+
 local rotated
 each_call(function()
   -- An idle worker is woken for each hinted group when the call ends, unless the group was found blocked.
@@ -36,7 +40,7 @@ function groups.rest(group, time)
   timers.set('gate', group.id, min(time, now + 0.8)) -- so a change of its limit still acts within a second
 end
 
-local function rouse(group)
+local function stop_resting(group)
   if group and group.resting then
     group.resting = nil
     timers.clear('gate', group.id)
@@ -45,14 +49,14 @@ local function rouse(group)
 end
 
 function groups.hint(group_id)
-  rouse(db.groups:get(group_id))
+  stop_resting(db.groups:get(group_id))
   groups.hinted[group_id] = true
 end
 timers.handlers.gate = groups.hint
 
 -- Puts the group behind the others of its priority, or out of the rotation if it has no lane in turn.
 function groups.rotate(group)
-  rouse(group)
+  stop_resting(group)
   if group.turn then call('ZREM', keys.ready, group.turn .. group.id) end
   rotated = rotated + 1
   -- Members of equal score sort as text, so a time in front of the id orders them.

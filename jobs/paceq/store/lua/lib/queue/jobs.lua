@@ -1,5 +1,9 @@
 -- The moves that batch items and single jobs share: into a lane, and to an outcome.
 
+-- luacheck: globals jobs
+-- luacheck: read globals batches buckets entries groups keys lanes singles
+-- luacheck: read globals call db now
+
 -- `results` are packed `Result`s. `keep` is how long a single job's outcome stays.
 function jobs.conclude(lane, state, ids, list, results, keep)
   if lane.batch then
@@ -26,6 +30,11 @@ function jobs.abort(lane, list, state, kind, message, keep)
   end
   if state == 'failed' then count_aborted(db.groups:get(lane.gate), kind, #list) end
   jobs.conclude(lane, state, ids, list, results, keep)
+end
+
+function jobs.fail_attempt(lane, entry, kind, message)
+  entry.attempts = entry.attempts + 1
+  jobs.abort(lane, {entries.write(entry)}, 'failed', kind, message)
 end
 
 function jobs.cancel(lane, list, keep)

@@ -4,11 +4,15 @@
 -- A batch's lane is a list of entries, which is compact. A lane of single jobs is a sorted set of ids, so that
 -- one can be found and cancelled.
 
+-- luacheck: globals lanes timers
+-- luacheck: read globals buckets entries groups keys rotation
+-- luacheck: read globals STEP STEP_BYTES call ceil db each_call max min now short_hash
+
 local sequence
 each_call(function() sequence = 0 end)
 
 -- Scores that keep the order of additions within one script.
-local function next_score()
+function lanes.next_score()
   sequence = sequence + 1
   return now + sequence * 1e-6
 end
@@ -36,64 +40,6 @@ function lanes.count(lane, state, change)
   end
 end
 
--- Puts the lane at the back of its group's rotation.
-function lanes.take_turn(lane)
-  local group = db.groups:get(lane.gate)
-  call('ZADD', keys.turns(group.id), next_score(), lane.id)
-  if not lane.in_turn then
-    lane.in_turn, group.turns = true, group.turns + 1
-    if not group.turn then groups.rotate(group) end
-    groups.hint(group.id)
-  end
-end
-
-local function parking(bucket_id, group_id)
-  return keys.parked(group_id .. ':' .. bucket_id)
-end
-
--- A woken lane carries its key's only wake-up in this group, and must hand it on whatever becomes of it.
-function lanes.pass_wake_up(lane)
-  local bucket = lane.woken_by and buckets.by_id(lane.woken_by)
-  lane.woken_by = nil
-  if bucket and bucket.id ~= lane.parked and buckets.free_slots(bucket) > 0 then
-    lanes.unpark_one(bucket, lane.gate)
-  end
-end
-
--- Takes the lane out of the rotation, or off its key.
-function lanes.withdraw(lane)
-  local group = db.groups:get(lane.gate)
-  if lane.in_turn then
-    call('ZREM', keys.turns(group.id), lane.id)
-    lane.in_turn, group.turns = nil, group.turns - 1
-    if group.turns == 0 then groups.rotate(group) end
-  elseif lane.parked then
-    local key = parking(lane.parked, group.id)
-    call('ZREM', key, lane.id)
-    if call('EXISTS', key) == 0 then buckets.forget(buckets.by_id(lane.parked), group.id) end
-    lane.parked = nil
-  end
-end
-
--- `time` is when to look again, or NEVER to wait for a slot.
-function lanes.park(lane, bucket, time)
-  lanes.withdraw(lane)
-  lane.parked = bucket.id
-  call('ZADD', parking(bucket.id, lane.gate), lane.since, lane.id)
-  buckets.await(bucket, lane.gate)
-  timers.set_sooner('bucket', bucket.id, time)
-end
-
-function lanes.unpark_one(bucket, group_id)
-  local id = bucket.waiters and bucket.waiters[group_id] and call('ZRANGE', parking(bucket.id, group_id), 0, 0)[1]
-  if id then
-    local lane = db.lanes:get(id)
-    lanes.withdraw(lane)
-    lane.woken_by = bucket.id
-    lanes.take_turn(lane)
-  end
-end
-
 -- What stands for an entry in the lane's own keys.
 local function member(lane, packed)
   if #packed > (lane.largest or 0) then lane.largest = #packed end
@@ -113,7 +59,7 @@ end
 local function add_members(lane, members, to_front)
   local key = keys.waiting(lane.id)
   if not lane.batch then
-    for _, id in ipairs(members) do call('ZADD', key, next_score() - (to_front and 1e9 or 0), id) end
+    for _, id in ipairs(members) do call('ZADD', key, lanes.next_score() - (to_front and 1e9 or 0), id) end
   elseif to_front then
     for i = #members, 1, -1 do call('LPUSH', key, members[i]) end
   else
@@ -122,7 +68,7 @@ local function add_members(lane, members, to_front)
   lanes.count(lane, 'waiting', #members)
   if not (lane.in_turn or lane.parked) then
     lane.since = now
-    lanes.take_turn(lane)
+    rotation.take_turn(lane)
   end
 end
 
@@ -151,13 +97,14 @@ end
 local function removed(lane, count)
   lanes.count(lane, 'waiting', -count)
   if lane.waiting == 0 then
-    lanes.withdraw(lane)
-    lanes.pass_wake_up(lane)
+    rotation.withdraw(lane)
+    rotation.pass_wake_up(lane)
   end
 end
 
 function lanes.pop(lane, count)
-  local key, members = keys.waiting(lane.id), nil
+  local key = keys.waiting(lane.id)
+  local members
   if lane.batch then
     members = call('LPOP', key, count)
   else
@@ -221,9 +168,7 @@ function lanes.sweep(owner_id, dispose)
       call('SREM', keys.owned(owner_id), id)
     end
     if #list > 0 then dispose(lane, list) end
-    local bytes = 0
-    for _, packed in ipairs(list) do bytes = bytes + #packed end
-    timers.budget = timers.budget - max(#list, ceil(STEP * bytes / STEP_BYTES)) - 8 -- a lane costs about what 8 entries do
+    timers.budget = timers.budget - max(#list, ceil(STEP * entries.bytes(list) / STEP_BYTES)) - 8
   end
   return false
 end

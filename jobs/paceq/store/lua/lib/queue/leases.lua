@@ -1,36 +1,17 @@
 -- A lease is a process's right to the jobs and slots that it holds. Whatever ends a lease gives them all back.
 
+-- luacheck: globals leases timers
+-- luacheck: read globals buckets entries groups holders inbox jobs keys lanes limits outages
+-- luacheck: read globals LEASE_TERM args call db max now
+
+local RENEW_EVERY = 0.25
 local SUSPECT = 2 -- losses after which a job runs alone, so that the next one is surely its own doing
-
--- When no worker has called for half a term, Redis may have been away, so the next call is noted as its return.
--- `meta.back` is the latest return, and `meta.returns` holds a few before it, oldest first.
-local RETURNS = 4 -- Together they span more than the longest term.
-
-function leases.notice_return()
-  if now - meta.seen > LEASE_TERM / 2 then
-    meta.returns = meta.returns or {}
-    table.insert(meta.returns, meta.back)
-    if #meta.returns > RETURNS then table.remove(meta.returns, 1) end
-    meta.back = now
-  end
-  if now - meta.seen > 0.5 then meta.seen = now end
-end
-
--- A process last heard at `heard` is not given up for dead before this time, as it may not have been able to call.
--- It gets one term from the first return that followed. Later returns give it no more: a series of short-lived
--- processes looks like a series of outages, and would keep a dead one's slots taken for ever.
-function leases.patient_until(heard, term)
-  for _, back in ipairs(meta.returns or {}) do
-    if back > heard then return back + (term or LEASE_TERM) end
-  end
-  return meta.back + (term or LEASE_TERM)
-end
 
 function leases.renew(lease)
   -- Busy workers call thousands of times a second.
-  if now - lease.renewed > 0.25 then
+  if now - lease.renewed > RENEW_EVERY then
     lease.renewed = now
-    timers.set('lease', lease.id, now + LEASE_TERM + 0.25)
+    timers.set('lease', lease.id, now + LEASE_TERM + RENEW_EVERY)
     holders.watch()
   end
 end
@@ -105,9 +86,8 @@ end
 local function give_back(lane, entry, cause)
   local group = db.groups:get(lane.gate)
   if cause ~= 'stopped' and group.alone then
-    entry.attempts = entry.attempts + 1
     local overdue = cause == 'overdue'
-    return jobs.abort(lane, {entries.write(entry)}, 'failed', overdue and 'TimeLimitExceeded' or 'WorkerLost',
+    return jobs.fail_attempt(lane, entry, overdue and 'TimeLimitExceeded' or 'WorkerLost',
       overdue and 'it ran past its timeout without letting any other thread run'
         or 'its process died again and again, the last time while running nothing else')
   end
@@ -146,6 +126,6 @@ end
 
 function timers.handlers.lease(id)
   local lease = db.leases:get(id)
-  local due = max(lease.renewed + LEASE_TERM + 0.25, leases.patient_until(lease.renewed))
+  local due = max(lease.renewed + LEASE_TERM + RENEW_EVERY, outages.patient_until(lease.renewed))
   if due > now then timers.set('lease', id, due) else leases.release(lease, 'died') end
 end

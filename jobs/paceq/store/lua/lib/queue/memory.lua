@@ -7,6 +7,10 @@
 --
 -- `args.full` says that the server is full: the caller sets it once the server has refused the plain call.
 
+-- luacheck: globals claim memory meta
+-- luacheck: read globals batches entries keys rotation
+-- luacheck: read globals call db each_call min now refusal
+
 local ALLOWANCE = 256 * 1024
 local MOST_SENT = 16 * 2 ^ 20 -- Past this, the jobs that are running can send no more.
 local OUTCOME = 64 -- about what Redis spends on an item's outcome, beyond its bytes
@@ -15,12 +19,6 @@ local LOOK_AGAIN = 0.1 -- Nothing announces that there is room, so workers ask t
 local passed_over
 each_call(function() passed_over = {} end)
 
-local function bytes_of(blobs)
-  local bytes = 0
-  for _, blob in ipairs(blobs) do bytes = bytes + #blob end
-  return bytes
-end
-
 local function charge(account, bytes)
   meta.added = meta.added or {}
   meta.added[account] = (meta.added[account] or 0) + bytes
@@ -28,10 +26,10 @@ end
 
 -- Counts what a report is about to store. `list` holds the entries of its jobs.
 function memory.charge_report(lane, report, list, blobs, outbox)
-  local bytes = bytes_of(blobs) + bytes_of(outbox)
+  local bytes = entries.bytes(blobs) + entries.bytes(outbox)
   local replaced = report.ending == 'retry' or report.ending == 'moved'
   if replaced or (report.ending == 'succeeded' and not lane.batch) then
-    bytes = bytes - bytes_of(list)
+    bytes = bytes - entries.bytes(list)
   elseif lane.batch then
     bytes = bytes + OUTCOME * #blobs
   end
@@ -61,8 +59,8 @@ end
 function memory.pass_over(lane)
   local again = passed_over[lane.id]
   passed_over[lane.id] = true
-  lanes.take_turn(lane)
-  lanes.pass_wake_up(lane)
+  rotation.take_turn(lane)
+  rotation.pass_wake_up(lane)
   return again
 end
 

@@ -1,5 +1,9 @@
 -- Jobs that were sent one at a time.
 
+-- luacheck: globals singles timers
+-- luacheck: read globals entries groups inbox jobs keys lanes leases twins
+-- luacheck: read globals call db milliseconds now
+
 local function count_pending(name, change)
   local actor = db.actors:get(name) or db.actors:put({id = name, pending = 0})
   actor.pending = actor.pending + change
@@ -14,12 +18,16 @@ function singles.note(id)
   return db.notes:get(id) or db.notes:put({id = id})
 end
 
+function singles.is_cancelled(id)
+  return (db.notes:get(id) or {}).cancelled
+end
+
 -- Records which lane a job is in. A job that was cancelled while it ran ends here instead.
 function singles.enter(lane, packed)
   local id = entries.id(packed)
   if call('HSET', keys.jobs, id, lane.id) == 1 then
     count_pending(db.groups:get(lane.gate).actor, 1)
-  elseif (db.notes:get(id) or {}).cancelled then
+  elseif singles.is_cancelled(id) then
     jobs.cancel(lane, {packed})
     return false
   end
@@ -86,7 +94,8 @@ end
 -- What is stored after an outcome, for a retry to go by. It ends with its own length.
 local function origin_of(group, unique)
   local origin = cmsgpack.pack({
-    queue = group.queue, actor = group.actor, priority = group.priority, keep = group.keep, ended = now, unique = unique,
+    queue = group.queue, actor = group.actor, priority = group.priority, keep = group.keep,
+    ended = now, unique = unique,
   })
   return origin .. struct.pack('>BI4', 0xce, #origin)
 end
@@ -139,6 +148,10 @@ function singles.cancel(id, delete)
   local packed = lanes.remove(lane, id)
   if packed then jobs.cancel(lane, {packed}) else leases.signal_cancel(id) end
   return true
+end
+
+function singles.delete(id)
+  return singles.cancel(id, true) or singles.forget_outcome(id)
 end
 
 -- Queues a job that failed or was cancelled again, with all its attempts. Returns whether it did.

@@ -9,6 +9,10 @@
 --   failures    how many attempts in a row have raised that
 --   probes      the set of the ids of the probes' lanes
 
+-- luacheck: globals trials
+-- luacheck: read globals buckets lanes lifecycle rotation
+-- luacheck: read globals NEVER db now
+
 local FAILURES, PROBES = 100, 3
 local LOOK_AGAIN = 1 -- seconds; workers of an older release end a trial without waking the lanes that it holds
 
@@ -43,8 +47,8 @@ function trials.count_failure(batch, lane, error_type)
   trial.probes[lane.id] = true
   -- It may hold probes of an earlier count, parked behind lanes that would use up every wake-up.
   if lane.parked == waiting_room(batch).id then
-    lanes.withdraw(lane)
-    lanes.take_turn(lane)
+    rotation.withdraw(lane)
+    rotation.take_turn(lane)
   end
   return lane
 end
@@ -57,8 +61,8 @@ function trials.admit(batch, lane)
   -- What is running may well fail too.
   local room = FAILURES - trial.failures - batch.running
   if room <= 0 then
-    lanes.park(lane, waiting_room(batch), now + LOOK_AGAIN)
-    batches.touch(batch)
+    rotation.park(lane, waiting_room(batch), now + LOOK_AGAIN)
+    lifecycle.touch(batch)
   end
   return room
 end

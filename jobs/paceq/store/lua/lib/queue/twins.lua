@@ -3,9 +3,9 @@
 -- That is so in two cases: the same message is sent again, or the job has the option `unique` and another call has
 -- the same key. A job that has been cancelled is nobody's twin, and no job is the twin of what it sends itself.
 
-local function is_cancelled(id)
-  return (db.notes:get(id) or {}).cancelled
-end
+-- luacheck: globals twins
+-- luacheck: read globals entries jobs keys lanes singles
+-- luacheck: read globals call db now short_hash
 
 local function payload(entry)
   return entry.packed:sub(entry.offset + 1)
@@ -45,11 +45,12 @@ function twins.find(send, entry)
     local other = entries.read(singles.entry(entry.id))
     -- A send that is repeated because its reply was lost has the same time.
     if other.since == entry.since then return entry.id end
-    if payload(other) == payload(entry) and not is_cancelled(entry.id) then twin = entry.id else twins.rename(entry) end
+    local is_same_call = payload(other) == payload(entry) and not singles.is_cancelled(entry.id)
+    if is_same_call then twin = entry.id else twins.rename(entry) end
   end
   if not twin and send.unique then
     twin = call('HGET', keys.unique, send.unique)
-    if not twin or twin == send.sender or is_cancelled(twin) then return nil end
+    if not twin or twin == send.sender or singles.is_cancelled(twin) then return nil end
   end
   if twin then bring_forward(twin, send.delay) end
   return twin

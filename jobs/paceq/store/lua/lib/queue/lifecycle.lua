@@ -1,0 +1,105 @@
+-- What becomes of a batch after each change, and as time passes.
+
+-- luacheck: globals lifecycle timers
+-- luacheck: read globals batches entries inbox jobs keys lanes outages trials
+-- luacheck: read globals NEVER PRODUCER_SILENCE call db each_call max milliseconds min now
+
+local changed
+each_call(function() changed = {} end)
+
+-- Has `review` look at the batch when the script ends.
+function lifecycle.touch(batch)
+  changed[batch.id] = batch
+end
+
+local function requeue_step(batch)
+  if batch.requeue_from == 0 then
+    batch.stopped, batch.streak, batch.strikes, batch.has_error = nil, 0, 0, nil
+    trials.begin(batch)
+  end
+  local failed, outcomes = keys.failed(batch.id), keys.outcomes(batch.id)
+  local ids = call('ZRANGE', failed, batch.requeue_from, '+inf', 'BYSCORE', 'LIMIT', 0, timers.budget)
+  -- The cursor keeps an item that fails again meanwhile from being queued a second time.
+  batch.requeue_from = #ids == timers.budget and ids[#ids] + 1 or nil
+  timers.budget = timers.budget - #ids
+  if #ids == 0 then return end
+  local again, list = {}, {}
+  for i, finished in ipairs(call('HMGET', outcomes, unpack(ids))) do
+    if not entries.is_stand_in(finished) then
+      local state = entries.state_of_finished(finished)
+      batch[state], again[#again + 1], list[#list + 1] = batch[state] - 1, ids[i], entries.renewed(finished)
+    end
+  end
+  if #again == 0 then return end
+  call('ZREM', failed, unpack(again))
+  call('HDEL', outcomes, unpack(again))
+  jobs.queue(jobs.unresolved_lane(batch, batch.id), list)
+end
+
+local function expiry(batch)
+  if batch.streamed then return max(batch.heard + batch.keep, outages.patient_until(batch.heard)) end
+  if batch.sealed then return batch.ended and batch.ended + batch.keep end
+  -- Its producer may be slow or dead. What it stored was accepted all the same.
+  local quiet = max(batch.heard + PRODUCER_SILENCE, batch.recorded or 0)
+  return batches.is_drained(batch) and max(quiet + batch.keep, outages.patient_until(batch.heard, PRODUCER_SILENCE))
+end
+
+function timers.handlers.batch(id)
+  local batch = db.batches:get(id)
+  if batch.sweeping then
+    batch.sweeping = not lanes.sweep(id, jobs.cancel) or nil
+  elseif batch.requeue_from then
+    requeue_step(batch)
+  elseif (expiry(batch) or NEVER) <= now then
+    batches.delete(batch)
+  end
+  lifecycle.touch(batch)
+end
+
+-- Files the batch for inspections, so that they need not read every batch that has ended.
+local function relist(batch)
+  local stage = batch.deleted and 'deleted' or batch.ended and 'ended' or 'unfinished'
+  local failing = batch.failed > 0 and not (batch.deleted or batch.streamed)
+  if stage == batch.listed and failing == batch.failing then return end
+  batch.listed, batch.failing = stage, failing
+  local lists = {unfinished = stage == 'unfinished', ended = stage == 'ended', failing = failing}
+  for name, belongs in pairs(lists) do
+    local key = keys.listed(name)
+    if belongs then call('ZADD', key, batch.ended or now, batch.id) else call('ZREM', key, batch.id) end
+  end
+end
+
+local function review(batch)
+  if not batch.stopped then batch.called_back = nil end -- A retry by an earlier release leaves it set.
+  if trials.is_lost(batch) and not batch.requeue_from and batch.waiting + batch.delayed > 0 then
+    batches.stop(batch, 'failures')
+  end
+  if batch.sealed and not batch.ended and not batch.deleted and batches.is_drained(batch) then
+    batch.ended = now
+    batches.call_back(batch)
+    if not batch.streamed then
+      call('PEXPIRE', keys.outcomes(batch.id), milliseconds(batch.keep))
+      call('PEXPIRE', keys.failed(batch.id), milliseconds(batch.keep))
+    end
+  end
+  -- A batch that was stopped before it was sealed is over once its producer has gone too.
+  local awaits_producer = batch.stopped and not (batch.sealed or batch.deleted) and batches.is_drained(batch)
+  if awaits_producer and batches.is_abandoned(batch) then batches.call_back(batch) end
+  relist(batch)
+  inbox.notify('batch:' .. batch.id, function(wanted)
+    return batch.ended or batch.deleted or wanted == 'any' or call('HEXISTS', keys.outcomes(batch.id), wanted) == 1
+      or ((batch.stopped or batch.abandoned) and batches.is_drained(batch))
+  end)
+
+  local due = (batch.sweeping or batch.requeue_from) and now or not batch.deleted and expiry(batch)
+  if awaits_producer and batch.on_done and not batch.called_back then
+    due = min(due, batches.producer_given_up_at(batch))
+  end
+  if due then timers.set('batch', batch.id, due) else timers.clear('batch', batch.id) end
+  if batch.deleted and not batch.sweeping then db.batches:drop(batch.id) end
+end
+
+function lifecycle.tidy()
+  for _, batch in pairs(changed) do review(batch) end
+  changed = {}
+end
