@@ -32,6 +32,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	luacheck --quiet jobs/paceq/store/lua
 	$(BIN)/lint-imports --no-logo
 
 chaos: .venv/.dev
