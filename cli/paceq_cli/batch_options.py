@@ -25,7 +25,11 @@ _OPTIONS = (
     click.option(
         "--param", multiple=True, metavar="KEY=VALUE", help="A keyword argument for every call; KEY:=JSON for JSON."
     ),
-    click.option("--retries", metavar="N", help="Further attempts after a failure.  [default: the job's own, else 3]"),
+    click.option(
+        "--retries",
+        metavar="N",
+        help="Further attempts after a failure.  [default: the job's own, else 3; 0 for run --exec]",
+    ),
     click.option(
         "--timeout", metavar="T", help="Time for one attempt: 30s, 5min.  [default: the job's own, else 10min]"
     ),

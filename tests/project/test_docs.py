@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import paceq
 from paceq_cli.main import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 ENVIRONMENT = {"PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"}
 
 
@@ -76,6 +77,16 @@ def test_commands_shown_have_the_options_shown():
             assert command, line
         known = {name for parameter in command.params for name in (*parameter.opts, *parameter.secondary_opts)}
         assert {word for word in words if re.fullmatch(r"--?[a-zA-Z][\w-]*", word)} <= known | {"--help"}, line
+
+
+def test_the_command_reference_is_up_to_date():
+    generator = runpy.run_path(str(ROOT / "docs/generate_commands.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "run `make docs`"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
 
 
 def test_the_readme_command_runs(tmp_path):

@@ -1,12 +1,12 @@
 """The Python examples of the library's pages, run as written."""
 
+import asyncio
 import json
 import threading
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import takewhile
 from types import SimpleNamespace
 
 import httpx
@@ -25,13 +25,38 @@ def run(text, **names):
     return SimpleNamespace(**names)
 
 
-def test_web_apps():
-    text = "".join(
-        takewhile(lambda each: "settings.py" not in each, examples("web-apps.md"))
-    )  # Django has its own test
+def test_concepts():
     with paceq.testing.inline(raise_errors=True):
-        page = run(text, timedelta=timedelta, httpx=httpx)
+        assert len(run(examples("concepts.md")[0]).points) == 2
+
+
+def test_batches(broker, tmp_path, monkeypatch):
+    def geocode(address):
+        return len(address)
+
+    monkeypatch.chdir(tmp_path)
+    by_itself, on_a_fleet = examples("batches.md")
+    names = {"geocode": geocode, "addresses": ["Kyiv", "Accra"]}
+    assert run(by_itself, **names).points == [4, 5]
+    with paceq.testing.inline():
+        page = run(on_a_fleet, **names)
+        assert list(page.batch.values()) == [4, 5]
+    assert page.failed == []
+
+
+def test_limits():
+    reply = SimpleNamespace(text="short", tokens_used=9)
+    with paceq.testing.inline(raise_errors=True):
+        page = run("".join(examples("limits.md")), ask=lambda text: reply, call_the_service=lambda: reply)
+        assert list(page.summarize.map([{"text": "It was short"}])) == ["short"]
+
+
+def test_background_jobs():
+    text = "".join(examples("background-jobs.md"))
+    with paceq.testing.inline(raise_errors=True):
+        page = run(text, httpx=httpx)
         assert paceq.status(page.id).state == "succeeded"
+        asyncio.run(page.locate(["Kyiv"]))
     assert page.digest.options["cron"] and page.fetch.options["setup"]
 
 
@@ -49,7 +74,7 @@ def test_testing(broker):
 
 
 def test_values():
-    text = examples("values.md")[0].replace("Decimal: ...", "Decimal: return order.count * Decimal('1.10')")
+    text = examples("formats.md")[0].replace("Decimal: ...", "Decimal: return order.count * Decimal('1.10')")
     with paceq.testing.inline():
         page = run(text, dataclass=dataclass, date=date, Decimal=Decimal, orders=[{"code": "01", "count": "2"}])
     assert page.total == Decimal("2.20")
@@ -71,6 +96,6 @@ def test_llm_apis(broker, monkeypatch):
         url = f"http://127.0.0.1:{provider.server_port}"
         for name, value in {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "test", "MODEL": "any", "no_proxy": "*"}.items():
             monkeypatch.setenv(name, value)
-        page = run(examples("llm-apis.md")[0])
+        page = run(examples("integrations.md")[0])
         with paceq.Worker():
             assert list(page.summarize.map([{"text": "It was short", "tenant": "acme"}])) == ["short"]

@@ -52,7 +52,7 @@ def test_a_producer_loads_nothing_that_it_does_not_use():
 
 
 def test_every_public_name_is_explained_and_in_the_reference():
-    reference = (ROOT / "docs/library.md").read_text()
+    reference = (ROOT / "docs/python.md").read_text()
     for name in paceq.__all__:
         assert getattr(paceq, name).__doc__, name
         # The name must open a piece of code, since words such as "job" and "Error" are all over the page.

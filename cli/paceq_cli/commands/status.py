@@ -23,7 +23,7 @@ _REFRESH = 1  # Seconds between looks with --live.
 
 @click.command()
 @click.argument("id", required=False)
-@click.option("--json", "in_json", is_flag=True, help="Write JSON: one line, or with --live one a second.")
+@click.option("--json", "in_json", is_flag=True, help="Write JSON: one line, or with --live one per second.")
 @click.option("--live", is_flag=True, help="Refresh every second, until Ctrl-C or the end of the batch or job.")
 @store_options
 def status(id: str | None, in_json: bool, live: bool) -> None:

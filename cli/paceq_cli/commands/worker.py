@@ -24,9 +24,27 @@ _SLOTS = 50
 
 @click.command()
 @click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
-@click.option("-p", "--processes", metavar="N", default="1", help="Use one a core for CPU-bound jobs.  [default: 1]")
-@click.option("-c", "--concurrency", metavar="N", default=str(_SLOTS), help=f"Slots a process.  [default: {_SLOTS}]")
-@click.option("-Q", "--queues", metavar="A,B", multiple=True, help="Take jobs from these queues only.")
+@click.option(
+    "-p",
+    "--processes",
+    metavar="N",
+    default="1",
+    help="Worker processes: one per core for CPU-bound jobs.  [default: 1]",
+)
+@click.option(
+    "-c",
+    "--concurrency",
+    metavar="N",
+    default=str(_SLOTS),
+    help=f"Most jobs that each process runs at once.  [default: {_SLOTS}]",
+)
+@click.option(
+    "-Q",
+    "--queues",
+    metavar="A,B",
+    multiple=True,
+    help="Take jobs from these queues only.  [default: every declared queue]",
+)
 @click.option(
     "--watch",
     metavar="DIR",
@@ -42,9 +60,11 @@ _SLOTS = 50
     help="Time for running jobs to finish at a stop.",
 )
 @click.option("--health", metavar="HOST:PORT", help="Serve the probes /livez and /readyz.")
-@click.option("--max-jobs", metavar="N", help="Replace a process after N jobs.")
+@click.option("--max-jobs", metavar="N", help="Replace a process after N attempts.")
 @click.option("--max-memory", metavar="SIZE", help="Replace a process that uses more than, say, 512MB.")
-@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True, help="How to write logs."
+)
 @click.option("--log-level", metavar="LEVEL", default="INFO", show_default=True, help="DEBUG, INFO, WARNING or ERROR.")
 @store_options
 def worker(
