@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 if TYPE_CHECKING:
-    from paceq import Broker
+    from paceq.broker import Broker
     from paceq.store.local.server import Access
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import paceq
+from paceq.context import current
+from paceq.jobs import job
 from paceq_cli.builtin_jobs.options import nocode_options, spec_from_options
 from paceq_cli.builtin_jobs.specs import CommandSpec, HttpSpec, Spec
 
@@ -15,12 +16,12 @@ __all__ = ["CommandSpec", "HttpSpec", "Spec", "build", "nocode_options", "spec_f
 def build(spec: Spec) -> Any:
     """The job for `spec`. The command and each of its workers build their own."""
     if isinstance(spec, HttpSpec):
-        return paceq.job(_call, actor_name="paceq.http", setup=partial(_open, spec))
-    return paceq.job(_call, actor_name="paceq.exec", setup=partial(_open, spec), max_retries=0)
+        return job(_call, actor_name="paceq.http", setup=partial(_open, spec))
+    return job(_call, actor_name="paceq.exec", setup=partial(_open, spec), max_retries=0)
 
 
 async def _call(item: Any) -> Any:
-    return await paceq.current().resource(item)
+    return await current().resource(item)
 
 
 def _open(spec: Spec) -> Any:

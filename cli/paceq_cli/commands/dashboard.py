@@ -5,6 +5,8 @@ import socket
 
 import click
 
+from paceq import logs
+from paceq.errors import InvalidInput
 from paceq_cli.common import open_broker, store_options
 
 
@@ -28,9 +30,7 @@ def dashboard(host: str, port: int, read_only: bool, allowed_hosts: tuple[str, .
       paceq dashboard
       PACEQ_DASHBOARD_PASSWORD=... paceq dashboard --host 0.0.0.0 --allowed-host jobs.example.com
     """
-    from paceq import InvalidInput, logs
-
-    try:
+    try:  # These come with an optional extra.
         import uvicorn
 
         from paceq_dashboard import create_app

@@ -5,15 +5,17 @@ from typing import Any, Literal
 
 import click
 
+from paceq.inspection import Inspector
+from paceq.units import parse_duration, plural
 from paceq_cli.common import F, open_broker, store_options
+from paceq_cli.render.describe import moment
+from paceq_cli.render.text import as_json, cell, indented
 
 
 def _filter_options(command: F) -> F:
     """Add the options that choose among failed jobs, and those that pick the store."""
 
     def seconds(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
-        from paceq.units import parse_duration
-
         return None if text is None else parse_duration(text, "--since")
 
     options: list[Callable[[Any], Any]] = [
@@ -50,11 +52,6 @@ def list_(actor: str | None, since: float | None, count: int, brief: bool, in_js
     Example:
       paceq failed list --actor geo.lookup --since 2h
     """
-    from paceq.inspection import Inspector
-    from paceq.units import plural
-    from paceq_cli.render.describe import moment
-    from paceq_cli.render.text import as_json, cell, indented
-
     page = Inspector(open_broker()).failed(actor, since, count)
     for job in page.jobs:
         if in_json:
@@ -70,9 +67,6 @@ def list_(actor: str | None, since: float | None, count: int, brief: bool, in_js
 
 
 def _control(action: Literal["retry", "delete"], did: str, actor: str | None, since: float | None) -> None:
-    from paceq.inspection import Inspector
-    from paceq.units import plural
-
     click.echo(f"{did} {plural(Inspector(open_broker()).control_failed(action, actor, since), 'failed job')}.")
 
 

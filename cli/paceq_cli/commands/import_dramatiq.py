@@ -19,7 +19,7 @@ def import_dramatiq(source: str, from_namespace: str) -> None:
     Example:
       paceq import-dramatiq redis://old-host:6379/0 --url redis://new-host:6379/0
     """
-    from paceq.store.dramatiq_import import HEARTBEAT, move_messages
+    from paceq.store.dramatiq_import import HEARTBEAT, move_messages  # It is imported here for start-up time.
 
     broker = open_broker()
     counts = move_messages(source, from_namespace, broker.store, broker.prepare)

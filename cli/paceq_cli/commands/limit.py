@@ -5,7 +5,12 @@ from typing import Any
 
 import click
 
+from paceq.errors import InvalidInput
+from paceq.inspection import Inspector
+from paceq.options.declared_limit import check_name, key_text, parse_numbers
 from paceq_cli.common import F, open_broker, store_options
+from paceq_cli.render import describe
+from paceq_cli.render.text import as_json
 
 
 def _limit_options(command: F) -> F:
@@ -19,11 +24,6 @@ def _change(name: str, key: str | None, **change: Any) -> None:
 
     A change to an unknown limit is kept, with a warning, since code that declares it may be deployed later.
     """
-    from paceq.errors import InvalidInput
-    from paceq.inspection import Inspector
-    from paceq.options.declared_limit import check_name, key_text
-    from paceq_cli.render import describe
-
     check_name(name, "the limit's name")
     inspector = Inspector(open_broker())
     known = {each.name: each for each in inspector.limits() if each.declared}
@@ -65,10 +65,6 @@ def list_(in_json: bool) -> None:
     Example:
       paceq limit list
     """
-    from paceq.inspection import Inspector
-    from paceq_cli.render import describe
-    from paceq_cli.render.text import as_json
-
     if found := Inspector(open_broker()).limits():
         click.echo("\n".join(map(as_json, found) if in_json else describe.limits(found, reasons=True)))
     else:
@@ -87,8 +83,6 @@ def set_(name: str, key: str | None, rate: str | None, burst: str | None, concur
     Example:
       paceq limit set tenant --key acme --concurrency 10
     """
-    from paceq.options.declared_limit import parse_numbers
-
     if rate is None and burst is None and concurrency is None:
         raise click.UsageError("nothing to set; give --rate, --burst or --concurrency")
     _change(name, key, numbers=parse_numbers(rate, burst, concurrency, "--"))

@@ -2,13 +2,12 @@
 
 import click
 
+from paceq.inspection import Inspector
+from paceq.options.declared_limit import check_name
 from paceq_cli.common import open_broker, store_options
 
 
 def _set_paused(name: str, paused: bool) -> None:
-    from paceq.inspection import Inspector
-    from paceq.options.declared_limit import check_name
-
     check_name(name, "the queue's name")
     inspector = Inspector(open_broker())
     known = [each.name for each in inspector.queues()]

@@ -30,7 +30,8 @@ from paceq.broker import on_close
 from paceq.errors import InvalidInput, PaceqError
 from paceq.forks import per_process
 from paceq.store import PAGE, Store, pack
-from paceq.store.lease import RENEWAL, Claim, Lease, describe
+from paceq.store.constants import RENEWAL
+from paceq.store.lease import Claim, Lease, describe
 from paceq.store.outgoing import Outgoing
 from paceq.store.records import Ended, Entry, Report, Requests, Result, Send
 

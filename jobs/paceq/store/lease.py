@@ -21,8 +21,7 @@ from paceq.errors import EncodeError, StoreError
 from paceq.forks import stop_in_fork
 from paceq.store import PAGE, Store
 from paceq.store.connection.patience import BRIEF, Patience
-from paceq.store.constants import LEASE_TERM
-from paceq.store.constants import RENEWAL as RENEWAL
+from paceq.store.constants import LEASE_TERM, RENEWAL
 from paceq.store.outgoing import Outgoing
 from paceq.store.records import Entry, Grant, Header, LimitSpec, Permit, Route, WorkerInfo
 

@@ -1,4 +1,8 @@
-"""The thread that fires cron schedules. Every worker has one, and the store lets the first to ask win."""
+"""The thread that fires cron schedules.
+
+Every worker has one, so no process is special. The store keeps the time of each schedule's last run. A worker that
+finds a later run due asks to fire it, and the store queues the job only for the first to ask.
+"""
 
 import logging
 import threading
@@ -13,12 +17,13 @@ from paceq.values import messages
 
 log = logging.getLogger("paceq.worker")
 
-_LONGEST_SLEEP = 60.0  # the store's clock may be set, or this machine suspended
-_AGAIN = 2.0
+# Seconds. It looks again this often, since the store's clock may be set or this machine suspended.
+_LONGEST_SLEEP = 60.0
+_RETRY_DELAY = 2.0  # Seconds before trying again after the store failed.
 
 
 class Scheduler:
-    """Fires only jobs whose queue is among `queues`, so a worker with a private queue fires none."""
+    """Fires the schedules of the jobs whose queues its worker serves. A run's worker therefore fires none."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
@@ -43,7 +48,7 @@ class Scheduler:
             self._thread.join(1)
 
     def _run(self) -> None:
-        due: dict[Policy, float] = {}
+        due: dict[Policy, float] = {}  # The monotonic time at which to look at each schedule again.
         while not self._stopped:
             due = {policy: due.get(policy, 0) for policy in self._policies}
             if self._changed.wait(min(due.values()) - time.monotonic() if due else None):
@@ -55,7 +60,7 @@ class Scheduler:
             except Exception as error:
                 name, trace = policy.actor.actor_name, not isinstance(error, PaceqError)
                 log.error("The schedule of %s cannot fire: %s", name, error, exc_info=trace)
-                delay = _AGAIN if isinstance(error, StoreError) else _LONGEST_SLEEP
+                delay = _RETRY_DELAY if isinstance(error, StoreError) else _LONGEST_SLEEP
             due[policy] = time.monotonic() + min(delay, _LONGEST_SLEEP)
 
     def tick(self, policy: Policy) -> float:

@@ -11,17 +11,19 @@ from paceq.store import Store, views
 from paceq.store.views import Lane, LaneGroup
 from paceq.store.waiters import Need, Waiter, Waiting
 
-_LANES_A_CALL = 32
+_LANES_PER_CALL = 32  # Reading more at once would hold Redis for too long.
 
 
 class Obstacle(NamedTuple):
-    """The ids of the stuck waiters that hold up a need, and how they do."""
+    """What holds up a need."""
 
-    ids: frozenset[str]
-    cause: str
+    ids: frozenset[str]  # The stuck waiters that do.
+    cause: str  # How they do, in words for the error.
 
 
 class Standstill:
+    """The result of one analysis: `stuck` has the deadlocked waiters by id, and `obstacles` says why, by need."""
+
     def __init__(self, store: Store, fleet: list[Waiting]) -> None:
         self._fleet = {worker.lease: worker for worker in fleet}
         self.stuck: dict[str, Waiter] = {waiter.id: waiter for worker in fleet for waiter in worker.waiters}
@@ -49,10 +51,12 @@ class Standstill:
         return self._behind[need]
 
     def _read(self, store: Store, needs: set[Need]) -> None:
+        """Read the lanes, groups and workers that these needs depend on."""
         lanes = [need.name for need in needs if need.kind == "lane"]
         actors = {need.name for need in needs if need.kind == "room"}
         self._backlogs = [group for group in views.groups(store).values() if group.actor in actors] if actors else []
-        samples = [views.sample(store, lanes=lanes[i : i + _LANES_A_CALL]) for i in range(0, len(lanes), _LANES_A_CALL)]
+        starts = range(0, len(lanes), _LANES_PER_CALL)
+        samples = [views.sample(store, lanes=lanes[i : i + _LANES_PER_CALL]) for i in starts]
         queues = list({group.queue for group in self._backlogs})
         samples.append(views.sample(store, groups=[group.id for group in self._backlogs], owners=queues))
         self._lanes = {lane.id: lane for sample in samples for lane in sample.lanes}
@@ -60,6 +64,7 @@ class Standstill:
         self._workers = [worker for worker in views.workers(store)[1] if worker.alive] if lanes or actors else []
 
     def _obstacle(self, need: Need) -> Obstacle | None:
+        """Return how stuck waiters alone hold up this need, or None if it may yet be met."""
         if need.kind == "job":
             return Obstacle(frozenset([need.name]), "that job is waiting too") if need.name in self.stuck else None
         if need.kind == "room":
@@ -68,6 +73,7 @@ class Standstill:
         return (self._of_limits(lane) or self._of_workers(self._groups[lane.group])) if lane else None
 
     def _of_limits(self, lane: Lane, shared_only: bool = False) -> Obstacle | None:
+        """A lane is held up if stuck waiters have every slot of one of its limits."""
         for bucket in lane.buckets:
             if bucket.slots and not bucket.paused and not (shared_only and bucket.key is not None):
                 ids = frozenset(id for id, waiter in self.stuck.items() if (bucket.limit, bucket.key) in waiter.holds)
@@ -76,6 +82,7 @@ class Standstill:
         return None
 
     def _of_workers(self, group: LaneGroup) -> Obstacle | None:
+        """A group is held up if stuck waiters have every slot of every worker that serves it."""
         ids: set[str] = set()
         for worker in self._workers:
             if group.queue in worker.queues and group.actor in worker.actors:
@@ -84,7 +91,8 @@ class Standstill:
                 held = [waiter.id for waiter in waiting.waiters if waiter.id in self.stuck]
                 if len(held) < waiting.slots:
                     return None
-                ids.update(held if waiting.slots else ())  # one that is leaving makes way for another
+                # A worker with no slots is leaving, and another will replace it.
+                ids.update(held if waiting.slots else ())
         cause = f"every slot of the workers that run {group.actor} is held by a job that is waiting"
         return Obstacle(frozenset(ids), cause) if ids else None
 
@@ -102,7 +110,7 @@ class Standstill:
         return Obstacle(frozenset(ids), "each job in it is waiting, or needs a slot of one that is") if ids else None
 
     def _of_lanes(self, group: LaneGroup) -> Obstacle | None:
-        """A limit with no key holds up the whole group. Keys do only if the sample shows all its jobs behind them."""
+        """A limit with no key holds up a whole group. Keys do so only if every job is in a sampled lane they hold."""
         lanes = [lane for lane in self._lanes.values() if lane.group == group.id]
         held = [(lane, obstacle) for lane in lanes if (obstacle := self._of_limits(lane))]
         if held and sum(lane.waiting for lane, _ in held) >= group.waiting + group.delayed:
