@@ -7,7 +7,7 @@ EVERYTHING := --group dev --editable ".[dashboard,django,otel,prometheus]"
 # Tests and benchmarks start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-newest lint chaos bench
+.PHONY: demo test test-oldest test-newest lint docs chaos bench
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	luacheck --quiet jobs/paceq/store/lua
 	$(BIN)/lint-imports --no-logo
+
+# Writes the command reference from the help of the commands.
+docs: .venv/.base
+	$(BIN)/python docs/generate_commands.py
 
 chaos: .venv/.dev
 	PYTHONPATH=tests/support $(BIN)/python tests/chaos/chaos.py
