@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceq.errors import InvalidInput
-from paceq.values.codec import MAX_BYTES, MAX_DEPTH
+from paceq.values.codec import MAX_DEPTH
+from paceq.values.conversions import MAX_BYTES
 from paceq_cli.readers import Source, input_options
 from paceq_cli.readers.json_items import array_items
 

@@ -19,7 +19,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceq.errors import EncodeError, InvalidInput
-from paceq.values.codec import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, canonical, decode, encode, sorted_json
+from paceq.values.codec import MAX_DEPTH, MAX_DIGITS, canonical, decode, encode, sorted_json
+from paceq.values.conversions import MAX_BYTES
 
 NAN, INF = float("nan"), float("inf")
 

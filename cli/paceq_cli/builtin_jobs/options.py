@@ -8,7 +8,7 @@ import click
 
 from paceq.errors import InvalidInput
 from paceq.units import parse_size
-from paceq.values.codec import MAX_BYTES
+from paceq.values.conversions import MAX_BYTES
 from paceq_cli.builtin_jobs.exec.arguments import parse_command
 from paceq_cli.builtin_jobs.specs import MAX_RESPONSE, CommandSpec, HttpSpec, Spec
 from paceq_cli.builtin_jobs.templates import Columns, Template, fields, parse

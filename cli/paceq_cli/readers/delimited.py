@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from copy import copy
 from itertools import chain, islice, tee
 
-from paceq.values.codec import MAX_BYTES
+from paceq.values.conversions import MAX_BYTES
 from paceq_cli.readers.table import MOST_TITLE_ROWS, AmbiguousHeader, InputRow, Layout, find_header, without_blanks
 from paceq_cli.readers.text import BOM, BadInput, too_long
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from paceq.errors import InvalidInput
-from paceq.values.codec import MAX_BYTES, MAX_DEPTH, decode
+from paceq.values.codec import MAX_DEPTH, decode
+from paceq.values.conversions import MAX_BYTES
 from paceq_cli.readers.text import BOM, BadInput, line_items, read_chunks, require_decoded, too_long
 
 _SPACE = re.compile(rf"[ \t\r\n{BOM}]*+")

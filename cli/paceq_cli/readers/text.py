@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from paceq.errors import InvalidInput
-from paceq.values.codec import MAX_BYTES
+from paceq.values.conversions import MAX_BYTES
 
 BOM = "\ufeff"
 # Bytes outside the encoding are decoded to lone surrogates, so that the error can name their line.

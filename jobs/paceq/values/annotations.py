@@ -17,16 +17,25 @@ else:
     _FOR_FUNCTIONS: dict[str, Any] = {}
     _FOR_CLASSES: dict[str, Any] = {}
 
-QUALIFIERS = (typing.Annotated, typing.Required, typing.NotRequired, typing.Final)
+# These wrap a type without changing which values it has.
+_QUALIFIERS = (typing.Annotated, typing.Required, typing.NotRequired, typing.Final)
+
+ANY_CALL = inspect.signature(lambda *args, **kwargs: None)
+POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class Unknown:
     """Stands for an annotation that cannot be evaluated."""
 
 
-def signature_of(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """`inspect.signature`, for every function that a user wrote."""
-    return inspect.signature(fn, follow_wrapped=follow_wrapped, **_FOR_FUNCTIONS)
+def signature_of(
+    fn: Callable[..., Any], otherwise: inspect.Signature = ANY_CALL, *, follow_wrapped: bool = True
+) -> inspect.Signature:
+    """Return a function's signature, or `otherwise` for a built-in that has none, such as `str`."""
+    try:
+        return inspect.signature(fn, follow_wrapped=follow_wrapped, **_FOR_FUNCTIONS)
+    except (TypeError, ValueError):
+        return otherwise
 
 
 def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
@@ -40,7 +49,7 @@ def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
 
 @lru_cache(maxsize=1024)
 def field_annotations(kind: type) -> dict[str, Any]:
-    """The evaluated annotations of a class and its bases, by name."""
+    """Return the evaluated annotations of a class and its bases, by name."""
     return {
         name: resolve(annotation, _globals(base))
         for base in reversed(kind.__mro__)
@@ -54,27 +63,53 @@ def is_alias(kind: Any) -> bool:
 
 
 def alias_target(alias: Any) -> Any:
+    """Return the type that an alias stands for, or `Unknown`."""
     try:
         return resolve(alias.__value__, _globals(alias))
     except NameError:
         return Unknown
 
 
+def unwrapped(annotation: Any) -> Any:
+    """Return the type inside any `Annotated`, `Required`, `NotRequired`, `Final` or `NewType`."""
+    if get_origin(annotation) in _QUALIFIERS:
+        return unwrapped(get_args(annotation)[0])
+    if isinstance(annotation, typing.NewType):
+        return unwrapped(annotation.__supertype__)
+    return annotation
+
+
+def split(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Return an annotation's class and its arguments: `list[int]` gives `list` and `(int,)`."""
+    return get_origin(annotation) or annotation, get_args(annotation)
+
+
+def is_union(kind: Any) -> bool:
+    return kind is typing.Union or kind is types.UnionType
+
+
 def alternatives(annotation: Any) -> list[Any]:
-    """The types that an annotation allows: the members of a union, without any alias or qualifier around them."""
+    """Return the types that an annotation allows: the members of a union, with no alias or qualifier around them."""
     if type(annotation) is type:
         return [annotation]
-    kind, args = get_origin(annotation) or annotation, get_args(annotation)
-    if kind in QUALIFIERS and args:
-        return alternatives(args[0])
-    if isinstance(kind, typing.NewType):
-        return alternatives(kind.__supertype__)
+    annotation = unwrapped(annotation)
+    kind, args = split(annotation)
     if is_alias(kind):
         return alternatives(alias_target(kind))
-    if kind is typing.Union or kind is types.UnionType:
+    if is_union(kind):
         return [each for arg in args for each in alternatives(arg)]
     return [annotation]
 
 
+def is_open(annotation: Any) -> bool:
+    """Whether an annotation allows any value, and so asks for plain JSON."""
+    return any(each is Any or each is object or each is inspect.Parameter.empty for each in alternatives(annotation))
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
 def _globals(owner: Any) -> dict[str, Any]:
+    """Return the names that the annotations of a class or alias can use. A local one can also name itself."""
     return {**getattr(sys.modules.get(owner.__module__), "__dict__", {}), owner.__name__: owner}

@@ -1,32 +1,23 @@
-"""The one table by which items and values become JSON. `paceq.values.restore` reads it backwards."""
+"""Writes a value as JSON within bounds of size and depth, and reads it back as plain JSON.
 
-import dataclasses
-import enum
+`encode` first copies the value into dicts, lists and scalars, asking `conversions.py` about any other type, and then
+lets msgspec write the copy. `brief` and `reason` describe values and exceptions in error messages.
+"""
+
 import json
-import re
 import reprlib
-import sys
-from binascii import b2a_base64
-from collections.abc import Mapping, Sequence, Set, ValuesView
-from datetime import date, time, timedelta
-from decimal import Decimal
-from fractions import Fraction
 from math import isfinite, isnan
-from pathlib import PurePath
 from typing import Any
-from uuid import UUID
 
 import msgspec
 
 from paceq.errors import EncodeError, InvalidInput
+from paceq.values.conversions import MAX_BYTES, TOO_LARGE, simplify
 
-MAX_BYTES = 16 * 1024 * 1024
-MAX_DEPTH = 100
+MAX_DEPTH = 100  # How deeply lists and dicts may nest.
 MAX_DIGITS = 4000  # Python and msgspec refuse to read a number of more than 4,300 characters.
 
 _INT_BOUND = 10**MAX_DIGITS
-_TOO_LARGE = f"its JSON is larger than {MAX_BYTES >> 20} MiB; store it elsewhere and pass a path or URL"
-_MASKED_SECRET = re.compile(r"Secret\w*\(b?'\*{10}'\)")
 
 # JSON has no NaN or infinity, so they travel as text. One letter is written as an escape, which msgspec never does for
 # real text. That lets `decode` tell the float from the word, while every other JSON reader sees the word.
@@ -51,7 +42,7 @@ def encode(value: Any) -> bytes:
         is_ready = kind is str or (kind is dict and is_flat(value))
         data = _dump(value if is_ready else _walk(value, MAX_DEPTH, [MAX_BYTES]))
         if len(data) > MAX_BYTES:
-            raise EncodeError(_TOO_LARGE)
+            raise EncodeError(TOO_LARGE)
     except Exception as error:
         raise EncodeError(f"cannot encode {brief(value)}: {reason(error)}") from error
     return data
@@ -86,6 +77,11 @@ def strict(value: Any) -> Any:
 def plain(value: Any) -> Any:
     """Return `value` as it would arrive with no annotation."""
     return decode(encode(value))
+
+
+def sorted_json(value: Any) -> bytes:
+    """Return JSON that is the same for equal values, whatever the order of their keys."""
+    return msgspec.json.encode(strict(value), order="sorted")
 
 
 def brief(value: Any) -> str:
@@ -134,8 +130,9 @@ def is_flat(row: dict[Any, Any]) -> bool:
 def _walk(value: Any, depth: int, room: list[int]) -> Any:
     """Copy `value` as plain JSON.
 
-    msgspec is given nothing else, since it writes NaN as null and repeats keys without a word. `room` counts down
-    a lower bound of the bytes, so that a list which holds one big value a million times is refused before it is built.
+    msgspec is given only such copies, since it silently writes NaN as null, and repeats keys that become equal as text.
+    `depth` is how many more levels may nest. `room` holds one number, the bytes that are left, from which each member
+    takes its least size. So a list that holds one big value a million times is refused before its JSON is built.
     """
     kind = type(value)
     if kind is int:
@@ -160,7 +157,7 @@ def _walk(value: Any, depth: int, room: list[int]) -> Any:
         raise EncodeError(f"it contains itself, or is nested more than {MAX_DEPTH} deep")
     room[0] -= 2 * len(value)
     if room[0] < 0:
-        raise EncodeError(_TOO_LARGE)
+        raise EncodeError(TOO_LARGE)
     size = 0
     # The commonest members are handled in line: a call for each would double the cost of a small job.
     copy: Any
@@ -193,10 +190,11 @@ def _walk(value: Any, depth: int, room: list[int]) -> Any:
 def _spend(room: list[int], size: int) -> None:
     room[0] -= size
     if room[0] < 0:
-        raise EncodeError(_TOO_LARGE)
+        raise EncodeError(TOO_LARGE)
 
 
 def _key(key: Any, room: list[int]) -> str:
+    """Return the text of a dict's key, since JSON has no other kind of key."""
     key = _walk(key, MAX_DEPTH, room.copy())
     if type(key) is str:
         return key
@@ -207,116 +205,9 @@ def _key(key: Any, room: list[int]) -> str:
 def _convert(value: Any, depth: int, room: list[int]) -> Any:
     if not isinstance(value, set | frozenset):
         return _walk(simplify(value), depth, room)
-    # Sorted, because the order of a set differs between processes and equal items must have equal bytes.
+    # A set is sorted, because its order differs between processes, and equal items must have equal bytes.
     members = _walk(list(value), depth, room)
     try:
         return sorted(members)
     except TypeError:
         return sorted(members, key=lambda member: canonical(_dump(member)))
-
-
-def simplify(value: Any) -> Any:
-    """The table: return something one step nearer to JSON."""
-    kind = type(value)
-    if dataclasses.is_dataclass(kind):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-    # Nothing is imported here: whoever holds such a value has loaded its library.
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        return _from_numpy(value, numpy)
-    if pandas := sys.modules.get("pandas"):
-        if value is pandas.NA or value is pandas.NaT:
-            return None
-        if isinstance(value, pandas.DataFrame | pandas.Series):
-            return _from_pandas(value)
-        if isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
-            return _listed(value)
-        if isinstance(value, pandas.Period | pandas.Interval):
-            return str(value)
-    match value:
-        case enum.Enum():
-            return value.value
-        case str():
-            return str.__str__(value)
-        case int():
-            return int(value)
-        case float():
-            return float(value)
-        case date() | time():
-            return value.isoformat()
-        case timedelta():
-            return msgspec.to_builtins(timedelta(value.days, value.seconds, value.microseconds))
-        case Decimal() | Fraction() | UUID() | PurePath():
-            return str(value)
-        case bytes() | bytearray() | memoryview():
-            if len(value) > MAX_BYTES:
-                raise EncodeError(_TOO_LARGE)
-            return b2a_base64(bytes(value), newline=False).decode()
-        case Mapping():
-            return dict(value)
-        case Sequence() | Set() | ValuesView():
-            return _listed(value)
-    if is_model(kind):
-        fields = value.model_dump(mode="json", round_trip=True)
-        if "*" * 10 in repr(fields) and _MASKED_SECRET.search(repr(value.model_dump())):
-            raise EncodeError("it holds a secret, which would arrive as asterisks; let the job read the secret itself")
-        return fields
-    if is_struct(kind):
-        return msgspec.to_builtins(value, enc_hook=simplify)
-    raise EncodeError(f"type {kind.__name__} has no JSON form; use a dict, list, string, number or dataclass")
-
-
-def is_model(kind: type) -> bool:
-    """Whether this is a pydantic model's class."""
-    return hasattr(kind, "__pydantic_validator__") and hasattr(kind, "model_dump")
-
-
-def is_struct(kind: type) -> bool:
-    """Whether this is a msgspec or attrs class, which msgspec converts both ways."""
-    return issubclass(kind, msgspec.Struct) or hasattr(kind, "__attrs_attrs__")
-
-
-def _listed(values: Any) -> list[Any]:
-    if 2 * len(values) > MAX_BYTES:
-        raise EncodeError(_TOO_LARGE)
-    return list(values)
-
-
-def _from_numpy(value: Any, numpy: Any) -> Any:
-    if 2 * value.size > MAX_BYTES:
-        raise EncodeError(_TOO_LARGE)
-    code = value.dtype.kind
-    if isinstance(value, numpy.ndarray):
-        if code not in "mMV":
-            return value.tolist()
-        # `tolist` would turn times in nanoseconds into bare integers.
-        return list(value) if value.ndim else value[()]
-    if code in "mM" and numpy.isnat(value):
-        return None
-    if code == "M":
-        return str(value)
-    if code == "m":
-        return value.astype("timedelta64[us]").item()
-    if value.dtype.names:
-        return {name: value[name] for name in value.dtype.names}
-    return float(value) if code == "f" else complex(value) if code == "c" else value.item()
-
-
-def has_labels(table: Any) -> bool:
-    """Whether the index of a DataFrame or Series holds data. An unnamed index of integers only numbers the rows."""
-    return table.index.name is not None or table.index.dtype.kind not in "iu"
-
-
-def _from_pandas(table: Any) -> Any:
-    if 2 * table.size > MAX_BYTES:
-        raise EncodeError(_TOO_LARGE)
-    labelled = has_labels(table)
-    if table.ndim == 1 and not labelled:
-        return table.tolist()
-    if not table.axes[-1].is_unique:
-        raise EncodeError("its labels repeat; make them unique")
-    return table.to_dict() if table.ndim == 1 else table.reset_index(drop=not labelled).to_dict("records")
-
-
-def sorted_json(value: Any) -> bytes:
-    """Return JSON that is the same for equal values, whatever the order of their keys."""
-    return msgspec.json.encode(strict(value), order="sorted")

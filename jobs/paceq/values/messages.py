@@ -10,10 +10,11 @@ from typing import Any
 import dramatiq
 from dramatiq import Message
 
-from paceq import values
 from paceq.errors import EncodeError, InvalidInput
+from paceq.values import codec
+from paceq.values.conversions import MAX_BYTES
 
-_ENCODED = "paceq.encoded"
+_ENCODED = "paceq.encoded"  # The only key of the object that wraps a result from a custom encoder.
 
 
 def is_plain_json() -> bool:
@@ -22,42 +23,46 @@ def is_plain_json() -> bool:
 
 
 def encode(message: Message[Any], converts: bool) -> bytes:
-    """`converts` is for a `paceq.job`. Other actors, and any under a custom encoder, go Dramatiq's way."""
+    """Return a message's payload.
+
+    `converts` is true for a `paceq.job`, whose values go by paceq's table. A plain actor's message is encoded by
+    Dramatiq, and so is every message if the application has set an encoder of its own.
+    """
     if converts and is_plain_json():
         # The rest of a message is in its entry and its route.
         fields = {"args": message.args, "kwargs": message.kwargs, "options": message.options}
         try:
-            return values.encode(fields | {"message_timestamp": message.message_timestamp})
+            return codec.encode(fields | {"message_timestamp": message.message_timestamp})
         except EncodeError as error:
-            given = values.brief([*message.args, *message.kwargs.values()])[1:-1]
-            raise EncodeError(f"cannot send {message.actor_name}({given}): {values.reason(error.__cause__)}") from error
+            given = codec.brief([*message.args, *message.kwargs.values()])[1:-1]
+            raise EncodeError(f"cannot send {message.actor_name}({given}): {codec.reason(error.__cause__)}") from error
     try:
         payload = message.encode()
     except RecursionError:
         raise EncodeError(f"the arguments of {message.actor_name} are nested too deeply") from None
-    if len(payload) > values.MAX_BYTES:
-        raise EncodeError(f"the arguments of {message.actor_name} are larger than {values.MAX_BYTES >> 20} MiB")
+    if len(payload) > MAX_BYTES:
+        raise EncodeError(f"the arguments of {message.actor_name} are larger than {MAX_BYTES >> 20} MiB")
     return payload
 
 
 def decode(payload: bytes, converts: bool) -> dict[str, Any]:
-    """Return a message's fields."""
-    fields = values.decode(payload) if converts and is_plain_json() else dramatiq.get_encoder().decode(payload)
+    """Return the fields of a payload that `encode` made with the same `converts`."""
+    fields = codec.decode(payload) if converts and is_plain_json() else dramatiq.get_encoder().decode(payload)
     match fields:
         case {"args": list() | tuple(), "kwargs": dict(), "options": dict(), "message_timestamp": _}:
             return fields
-    raise InvalidInput(f"{values.brief(fields)} is not a Dramatiq message")
+    raise InvalidInput(f"{codec.brief(fields)} is not a Dramatiq message")
 
 
 def encode_result(value: Any, converts: bool) -> bytes:
-    """A stored value is always JSON, so what a custom encoder makes of a plain actor's result is wrapped."""
+    """Return a result as JSON. What a custom encoder makes of a plain actor's result is wrapped, to keep it JSON."""
     if converts or is_plain_json():
-        return values.encode(value)
+        return codec.encode(value)
     try:
         encoded = dramatiq.get_encoder().encode(value)
     except Exception as error:
-        raise EncodeError(f"{values.brief(value)} cannot be encoded: {values.reason(error)}") from error
-    return values.encode({_ENCODED: base64.b64encode(encoded).decode()})
+        raise EncodeError(f"{codec.brief(value)} cannot be encoded: {codec.reason(error)}") from error
+    return codec.encode({_ENCODED: base64.b64encode(encoded).decode()})
 
 
 def unwrap_result(value: Any) -> Any:
@@ -69,6 +74,7 @@ def unwrap_result(value: Any) -> Any:
 
 @cache
 def _mark(namespace: str) -> str:
+    """Return the middle of every id that is issued in a namespace: a checksum, with the UUID's version and variant."""
     mark = f"{zlib.crc32(namespace.encode()) & 0xFFFFFF:06x}"
     return f"-8{mark[:3]}-8{mark[3:]}-"
 
@@ -76,11 +82,12 @@ def _mark(namespace: str) -> str:
 def new_id(namespace: str) -> str:
     """Return a UUID (version 8) that sorts by time and shows where it was issued.
 
-    That tells an expired job from an unknown one without keeping anything for it.
+    That lets paceq tell an expired job from an unknown one, without storing anything for it.
     """
     moment = f"{time.time_ns() // 1_000_000:012x}"
     return f"{moment[:8]}-{moment[8:]}{_mark(namespace)}{os.urandom(6).hex()}"
 
 
 def was_issued(job_id: str, namespace: str) -> bool:
+    """Whether `new_id` made this id for this namespace."""
     return len(job_id) == 36 and job_id[13:24] == _mark(namespace)

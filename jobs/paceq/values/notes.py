@@ -4,12 +4,11 @@ A note is `[path, name, *details]`. The path leads from the call to one value: f
 and then indexes, keys and attribute names. The name picks a function from `_MENDS`, which puts that value right. For
 example, `[[0], "bytes"]` says that the first argument, annotated `str | bytes`, was bytes and not their Base64 text.
 
-`paceq.values.compare` writes notes on the producer, and the worker applies them. They travel beside the JSON and
+`compare.py` writes notes in the sender, and the worker applies them. They travel beside the JSON and
 never in it, so output files, journals and workers that know nothing of notes all see the same JSON.
 """
 
 import collections
-import sys
 from collections.abc import Callable, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -18,15 +17,17 @@ from pathlib import Path, PurePath
 from typing import Any
 from uuid import UUID
 
-from paceq import values
+from paceq.values import arrays
+from paceq.values.codec import decode, encode, plain
 from paceq.values.restore import restorer
 
 Note = list[Any]
 
 OPTION = "paceq.notes"  # The option of a message that holds the notes on its arguments.
 
+# A note can name one of these classes, to have a value turned into it. A subclass stands before its base.
 COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.OrderedDict, collections.Counter)
-SCALARS = (str, float, bytes, bytearray, datetime, date, time, timedelta, Decimal, Fraction, UUID, Path, PurePath)
+SIMPLE_TYPES = (str, float, bytes, bytearray, datetime, date, time, timedelta, Decimal, Fraction, UUID, Path, PurePath)
 
 _SPACES = " \t\r\n"
 _HEX_TO_SPACES = str.maketrans({f"{digit:x}": _SPACES[digit // 4] + _SPACES[digit % 4] for digit in range(16)})
@@ -39,13 +40,13 @@ def attach(data: bytes, notes: Sequence[Note]) -> bytes:
     An item is stored as JSON with no envelope, and the only thing that JSON readers allow after it is white space.
     So the notes are written in base 4, with JSON's four white space characters for digits.
     """
-    return data + values.encode(notes).hex().translate(_HEX_TO_SPACES).encode() if notes else data
+    return data + encode(notes).hex().translate(_HEX_TO_SPACES).encode() if notes else data
 
 
 def attached(data: bytes) -> list[Note]:
     """Return the notes that `attach` appended."""
     digits = data[len(data.rstrip()) :].translate(_SPACES_TO_DIGITS)
-    return values.decode(int(digits, 4).to_bytes(len(digits) // 4)) if digits else []
+    return decode(int(digits, 4).to_bytes(len(digits) // 4)) if digits else []
 
 
 def apply(value: Any, path: Sequence[Any], name: str, *details: Any) -> Any:
@@ -70,7 +71,7 @@ def apply(value: Any, path: Sequence[Any], name: str, *details: Any) -> Any:
 def _read_as(kind: type) -> Callable[[Any], Any]:
     restore = restorer(kind)
     assert restore
-    return lambda value: restore(values.plain(value))
+    return lambda value: restore(plain(value))
 
 
 def _with_fields_set(model: Any, names: list[str]) -> Any:
@@ -80,37 +81,16 @@ def _with_fields_set(model: Any, names: list[str]) -> Any:
 
 
 def _in_zone(moment: Any, key: str, fold: int) -> Any:
-    from zoneinfo import ZoneInfo
+    from zoneinfo import ZoneInfo  # It is loaded on first use, to keep start-up quick.
 
     return moment.replace(tzinfo=ZoneInfo(key), fold=fold)
 
 
-def _array(array: Any, dtype: str, shape: list[int]) -> Any:
-    import numpy
-
-    return numpy.array(values.plain(array), dtype).reshape(shape)
-
-
-def _series(series: Any, dtype: str, name: Any, index_dtype: str, index_name: Any) -> Any:
-    return series.astype(dtype).rename(name).set_axis(series.index.astype(index_dtype).rename(index_name))
-
-
-def _frame(frame: Any, dtypes: list[str], index_names: list[Any], columns: list[Any]) -> Any:
-    """An index that holds labels has arrived as the first columns."""
-    places = range(len(dtypes))
-    frame = frame.set_axis(places, axis=1) if len(frame) else sys.modules["pandas"].DataFrame(columns=places)
-    frame = frame.astype(dict(enumerate(dtypes)))
-    if index_names:
-        frame = frame.set_index(list(places[: len(index_names)])).rename_axis(index_names)
-    return frame.set_axis(columns, axis=1)
-
-
+# Each takes a value and a note's details, and returns the mended value. The names are stored, so they must not change.
 _MENDS: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind for kind in COLLECTIONS},
-    **{kind.__name__: _read_as(kind) for kind in SCALARS},
+    **{kind.__name__: _read_as(kind) for kind in SIMPLE_TYPES},
     "fields_set": _with_fields_set,
     "zone": _in_zone,
-    "ndarray": _array,
-    "Series": _series,
-    "DataFrame": _frame,
+    **arrays.MENDS,
 }

@@ -1,25 +1,40 @@
-"""Turns plain JSON into the type that an annotation names: the table in `paceq.values.codec`, read backwards."""
+"""Turns plain JSON into the type that an annotation names: the table in `conversions.py`, read backwards.
+
+`restorer` looks at an annotation once, and builds a function out of the functions for its parts. A job then only calls
+that function. These functions are lenient, since the JSON may come from a file: "5" is read as an `int`, the text
+"[1, 2]" as a list, and a blank cell as a missing value.
+"""
 
 import collections
 import dataclasses
 import functools
-import json
 import sys
 import types
 import typing
 from collections import abc
 from collections.abc import Iterable
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_origin
 
 import msgspec
 
-from paceq.values.annotations import QUALIFIERS, alias_target, alternatives, field_annotations, is_alias
-from paceq.values.codec import brief, is_model, is_struct, reason, strict
+from paceq.values.annotations import (
+    alias_target,
+    field_annotations,
+    is_alias,
+    is_named_tuple,
+    is_union,
+    split,
+    unwrapped,
+)
+from paceq.values.codec import brief, reason, strict
+from paceq.values.conversions import is_model, is_struct
+from paceq.values.models import restore_model
 from paceq.values.scalars import SCALARS, Restore, choice_restorer, expect, mismatch, scalar_restorer
 
 # A value of any other type was carried whole, by an encoder that the application set, and needs no restoring.
 JSON_TYPES = frozenset({*SCALARS, list, dict})
 
+# The annotations of JSON's arrays and objects, each with the class that is built for it.
 _ARRAYS: dict[Any, Any] = {
     **{kind: kind for kind in (list, tuple, set, frozenset, collections.deque)},
     **dict.fromkeys((abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence), list),
@@ -36,14 +51,10 @@ def restorer(annotation: Any) -> Restore | None:
 
     The function raises for a value that does not fit: any exception, since it runs users' constructors.
     """
-    kind, args = get_origin(annotation) or annotation, get_args(annotation)
-    if kind in QUALIFIERS and args:
-        return restorer(args[0])
-    if isinstance(kind, typing.NewType):
-        return restorer(kind.__supertype__)
+    kind, args = split(unwrapped(annotation))
     if is_alias(kind):
         return _alias(kind)
-    if kind is typing.Union or kind is types.UnionType:
+    if is_union(kind):
         return _union(args)
     if kind is typing.Literal:
         return choice_restorer(args)
@@ -61,7 +72,7 @@ def restorer(annotation: Any) -> Restore | None:
 @functools.lru_cache(maxsize=1024)
 def _class_restorer(kind: Any) -> Restore | None:
     if is_model(kind):
-        return functools.partial(_model, kind)
+        return functools.partial(restore_model, kind)
     if dataclasses.is_dataclass(kind) or typing.is_typeddict(kind) or is_named_tuple(kind):
         return _Record(kind)
     if is_struct(kind):
@@ -84,24 +95,26 @@ def _or_keep(annotation: Any) -> Restore:
     return restorer(annotation) or _keep
 
 
-def _at(place: Any, restore: Restore, value: Any) -> Any:
+def _at(step: Any, restore: Restore, value: Any) -> Any:
+    """Restore one member of a collection. An error says which, by its index or key `step`."""
     try:
         return restore(value) if type(value) in JSON_TYPES else value
     except Exception as error:
-        raise ValueError(f"at {brief(place)}: {reason(error)}") from error
+        raise ValueError(f"at {brief(step)}: {reason(error)}") from error
 
 
 @functools.lru_cache(maxsize=1024)
 def _alias(alias: Any) -> Restore:
-    # Looked into at the first value, since an alias may name itself.
+    # The target is read only at the first value, since an alias may name itself.
     target = functools.cache(lambda: _or_keep(alias_target(alias)))
     return lambda value: target()(value)
 
 
 def _union(members: tuple[Any, ...]) -> Restore:
+    """Prefer the member that gives the same JSON back, since that was sent. Else take the first that fits."""
     exact = {member for member in SCALARS if member in members}
     restores = [each for each in map(restorer, members) if each]
-    is_open = len(restores) < len(members)
+    is_open = len(restores) < len(members)  # Some member, such as `Any`, takes values as they are.
     is_optional = len(members) == 2 and types.NoneType in exact
 
     def restore(value: Any) -> Any:
@@ -112,7 +125,6 @@ def _union(members: tuple[Any, ...]) -> Restore:
         for attempt in restores:
             try:
                 fits.append(restored := attempt(value))
-                # The member that was sent is the one that gives the same JSON back.
                 if (is_optional and not is_open and not is_blank) or strict(restored) == strict(value):
                     return restored
             except Exception as error:
@@ -163,61 +175,6 @@ def _object(build: Any, key_type: Any, member_type: Any) -> Restore:
     return restore
 
 
-def _model(kind: Any, value: Any) -> Any:
-    value = value if kind.__pydantic_root_model__ else expect(value, dict)
-    if _renames(kind):
-        value = _by_field_names(kind, value)
-    # `json` writes NaN as a bare word, which pydantic reads as a float.
-    return kind.model_validate_json(json.dumps(value), strict=False, by_name=True)
-
-
-@functools.lru_cache(maxsize=1024)
-def _renames(kind: Any) -> bool:
-    """Whether this model, or one inside it, writes its JSON by aliases."""
-    return any(model.model_config.get("serialize_by_alias") for model in models_in(kind))
-
-
-def models_in(annotation: Any) -> list[Any]:
-    """The pydantic models that an annotation names, and those that their fields name in turn."""
-    models, seen, waiting = [], [], [annotation]
-    while waiting:
-        for each in alternatives(waiting.pop()):
-            if each not in seen:
-                seen.append(each)
-                waiting += get_args(each)
-                if isinstance(each, type) and is_model(each):
-                    models.append(each)
-                    waiting += [field.annotation for field in each.model_fields.values()]  # type: ignore[attr-defined]
-    return models
-
-
-def _by_field_names(annotation: Any, value: Any) -> Any:
-    """Give fields their own names again. pydantic does not read a `serialization_alias`, and would use the default."""
-    for each in alternatives(annotation) if type(value) in (list, dict) else ():
-        args = [arg for arg in get_args(each) if arg is not Ellipsis]
-        if not (isinstance(each, type) and is_model(each)):
-            for arg in args:
-                if type(value) is list:
-                    value = [_by_field_names(arg, member) for member in value]
-                else:
-                    value = {key: _by_field_names(arg, member) for key, member in value.items()}
-            continue
-        model: Any = each
-        fields = model.model_fields
-        if model.__pydantic_root_model__:
-            value = _by_field_names(fields["root"].annotation, value)
-        elif type(value) is dict:
-            by_alias = model.model_config.get("serialize_by_alias")
-            keys = {(by_alias and field.serialization_alias) or name: name for name, field in fields.items()}
-            value = dict(value)
-            found = {name: value.pop(key) for key, name in keys.items() if key in value}
-            for key, name in keys.items():
-                if name in found:
-                    readable = key if key == fields[name].validation_alias else name
-                    value[readable] = _by_field_names(fields[name].annotation, found[name])
-    return value
-
-
 def _with_nan(value: Any) -> Any:
     """In JSON from a file, NaN is text. Left so, it would turn a whole column of numbers into text."""
     if type(value) is list:
@@ -227,8 +184,11 @@ def _with_nan(value: Any) -> Any:
     return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
 
 
-def is_named_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+class _Field(NamedTuple):
+    name: str
+    restore: Restore
+    is_required: bool
+    is_argument: bool  # Whether the constructor takes it. If not, it is set afterwards.
 
 
 class _Record:
@@ -240,8 +200,7 @@ class _Record:
         self.is_tuple = is_named_tuple(kind)
 
     @functools.cached_property
-    def fields(self) -> list[tuple[str, Restore, bool, bool]]:
-        """Each field's name and restorer, whether it is required, and whether the constructor takes it."""
+    def fields(self) -> list[_Field]:
         kind = self.kind
         hints = dict(field_annotations(kind))
         names: Iterable[str]
@@ -257,9 +216,10 @@ class _Record:
             late = {field.name for field in fields if not field.init}
             optional = late | {f.name for f in fields if not f.default is f.default_factory is dataclasses.MISSING}
             hints |= {f.name: typing.Optional[hints[f.name]] for f in fields if f.default is None}  # noqa: UP045
-        # Tags first: a union then drops a wrong member before descending into it, which is exponential in a tree.
+        # Literal fields come first, so that a union drops a wrong member by its tag before it descends into that
+        # member. Otherwise a tree of unions would take exponential time.
         names = sorted(names, key=lambda name: get_origin(hints.get(name)) is not typing.Literal)
-        return [(name, _or_keep(hints.get(name)), name not in optional, name not in late) for name in names]
+        return [_Field(name, _or_keep(hints.get(name)), name not in optional, name not in late) for name in names]
 
     def __call__(self, value: Any) -> Any:
         if self.is_tuple and type(value := expect(value, list, dict)) is list:
@@ -269,17 +229,17 @@ class _Record:
         row = expect(value, dict)
         early: dict[str, Any] = {}
         late: dict[str, Any] = {}
-        for name, restore, required, is_early in self.fields:
+        for name, restore, is_required, is_argument in self.fields:
             if name in row:
                 try:
-                    (early if is_early else late)[name] = _at(name, restore, row[name])
+                    (early if is_argument else late)[name] = _at(name, restore, row[name])
                 except ValueError:
-                    if required or row[name] != "":  # A blank cell leaves the default.
+                    if is_required or row[name] != "":  # A blank cell leaves the default.
                         raise
-            elif required:
+            elif is_required:
                 raise ValueError(f"{self.kind.__name__} needs {name!r}, which is not in {brief(row)}")
         if self.is_dict:
-            declared = {field[0] for field in self.fields}
+            declared = {field.name for field in self.fields}
             return {name: early.get(name, each) for name, each in row.items() if name in early or name not in declared}
         record = self.kind(**early)
         for name, each in late.items():

@@ -18,8 +18,9 @@ import msgspec
 
 from paceq.values.codec import brief, decode, encode
 
-Restore = Callable[[Any], Any]
+Restore = Callable[[Any], Any]  # Turns plain JSON into one type, and raises for a value that does not fit.
 
+# The types of JSON's own single values.
 SCALARS = (str, int, float, bool, types.NoneType)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -48,6 +49,7 @@ def scalar_restorer(kind: Any) -> Restore | None:
 
 
 def mismatch(wanted: str, value: Any) -> ValueError:
+    """Return the error for a value that does not fit."""
     return ValueError(f"expected {wanted}, got {brief(value)}")
 
 
@@ -91,7 +93,7 @@ def _scalar(kind: type) -> Restore:
 
 def choice_restorer(choices: tuple[Any, ...]) -> Restore:
     """Return a function that picks the enum member or literal whose JSON is the value, or is spelled by it."""
-    # Worked out at the first value, so that a choice with no JSON form fails that value and nothing else.
+    # The forms are worked out at the first value, so that a choice with no JSON form fails that value and nothing else.
     forms = functools.cache(lambda: {encode(choice): choice for choice in choices})
 
     def restore(value: Any) -> Any:

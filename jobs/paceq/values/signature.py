@@ -1,4 +1,9 @@
-"""Checks a call against a job's function, and restores its arguments and result to their annotated types."""
+"""Checks a call against a job's function, and restores its arguments and result to their annotated types.
+
+Reading annotations is slow, and a job is nearly always called in the same few ways. So the work is planned once for
+each shape of call, meaning its number of positional arguments and its keywords. A plan has a step for each argument
+that is annotated. An argument with no annotation costs nothing, and goes as plain JSON.
+"""
 
 import functools
 import inspect
@@ -9,15 +14,14 @@ from typing import Any, NamedTuple
 
 from paceq.errors import InvalidInput
 from paceq.values import messages, notes
-from paceq.values.annotations import alternatives, resolve, signature_of
+from paceq.values.annotations import POSITIONAL, alternatives, is_open, resolve, signature_of
 from paceq.values.codec import is_flat, plain, reason, strict
-from paceq.values.compare import compare, is_open, keeps
+from paceq.values.compare import compare, keeps
+from paceq.values.models import models_in
 from paceq.values.notes import Note
-from paceq.values.restore import JSON_TYPES, models_in, restorer
+from paceq.values.restore import JSON_TYPES, restorer
 from paceq.values.scalars import SCALARS, Restore
 
-_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _MAX_PLANS = 256  # A function with **kwargs can be called in endless ways.
 
@@ -27,16 +31,18 @@ class ArgumentError(InvalidInput, TypeError):
 
 
 class _Step(NamedTuple):
-    place: Any  # an index into args, or a key of kwargs
-    exact: type | None  # a value of this very type needs nothing done
-    restore: Restore
-    check: Callable[[Any], list[Note]]  # takes the caller's own object
+    """What to do with one annotated argument."""
+
+    where: Any  # Its index in the call's args, or its key in kwargs.
+    exact: type | None  # A value of this very type needs nothing done. None means that there is no such type.
+    restore: Restore  # Takes its JSON, and returns the value for the function.
+    check: Callable[[Any], list[Note]]  # Takes the sender's own object, and returns its notes.
 
 
 class _Plan(NamedTuple):
-    """What to do for every call with this many arguments and these keywords."""
+    """What to do for every call of one shape."""
 
-    misfit: str | None
+    misfit: str | None  # Why the function cannot take such a call. None means that it can.
     positional: list[_Step]
     keyword: list[_Step]
 
@@ -68,7 +74,7 @@ class Signature:
         return found + _check_steps(keyword, kwargs) if keyword else found
 
     def check_params(self, params: Mapping[str, Any]) -> list[Note]:
-        """`check` for the keywords that go with each item of a batch."""
+        """Do what `check` does, for the keywords that go with each item of a batch."""
         misfit, _, keyword = self._plan(1, params)
         if misfit:
             raise ArgumentError(misfit)
@@ -107,7 +113,7 @@ class Signature:
         return args, kwargs
 
     def restore_result(self, value: Any) -> Any:
-        """Turn a result into the annotated type. One that does not fit stays plain JSON: the work is paid for."""
+        """Turn a result into the annotated type. One that does not fit stays plain JSON, so that it is not lost."""
         if self._restore_result is None:
             return value
         try:
@@ -131,10 +137,11 @@ class Signature:
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
-        return _signature_of(self._fn, follow_wrapped=True)
+        return signature_of(self._fn)
 
     @functools.cached_property
     def _target(self) -> Any:
+        """The function that the user wrote, inside any decorators and partials."""
         fn = inspect.unwrap(self._fn)
         while isinstance(fn, functools.partial):
             fn = inspect.unwrap(fn.func)
@@ -164,7 +171,7 @@ class Signature:
         rest = next((each for each in parameters if each.kind is Parameter.VAR_KEYWORD), None)
         keyword = [step for name in kwargs if (step := self._step(name, name, named.get(name, rest)))]
         misfit = _misfit(self._signature, count, kwargs)
-        if misfit and not _misfit(_signature_of(self._fn, follow_wrapped=False), count, kwargs):
+        if misfit and not _misfit(signature_of(self._fn, follow_wrapped=False), count, kwargs):
             # A decorator takes this call, and may supply arguments of its own: positions then say nothing of types.
             return _Plan(None, [], keyword)
         if misfit:
@@ -174,11 +181,12 @@ class Signature:
 
     def _positional_steps(self, count: int) -> list[_Step]:
         parameters = self._signature.parameters.values()
-        places = [each for each in parameters if each.kind in _POSITIONAL]
-        places += [each for each in parameters if each.kind is Parameter.VAR_POSITIONAL] * count
-        return [step for index, each in enumerate(places[:count]) if (step := self._step(index, each.name, each))]
+        filled = [each for each in parameters if each.kind in POSITIONAL]
+        filled += [each for each in parameters if each.kind is Parameter.VAR_POSITIONAL] * count
+        return [step for index, each in enumerate(filled[:count]) if (step := self._step(index, each.name, each))]
 
-    def _step(self, place: int | str, name: str, parameter: Parameter | None) -> _Step | None:
+    def _step(self, where: int | str, name: str, parameter: Parameter | None) -> _Step | None:
+        """Return the step for the argument that fills `parameter`, or None if it goes as plain JSON."""
         if parameter is None:
             return None
         annotation = resolve(parameter.annotation, self._namespace)
@@ -188,7 +196,7 @@ class Signature:
         allowed = alternatives(annotation)
         exact = annotation if annotation in (*SCALARS, dict, list) else None
         unchanged = {exact, *(kind for kind in SCALARS if kind in allowed)}
-        takes_none = parameter.default is None  # `limit: int = None` is common, though type checkers frown
+        takes_none = parameter.default is None  # `limit: int = None` is common, though type checkers refuse it.
 
         def restore(value: Any) -> Any:
             if type(value) is exact or type(value) not in JSON_TYPES or (takes_none and value is None):
@@ -209,26 +217,19 @@ class Signature:
             if kind in (dict, list) and repr(arrived) == repr(as_json) == repr(value):
                 return []  # It is plain JSON all through, which is far quicker to tell this way than by a walk.
             try:
-                return list(compare(value, arrived, annotation, (place,)))
+                return list(compare(value, arrived, annotation, (where,)))
             except Exception as error:
                 raise ArgumentError(f"argument {name!r} of {self._name}: {reason(error)}") from error
 
-        return _Step(place, exact, restore, check)
+        return _Step(where, exact, restore, check)
 
 
 def _check_steps(steps: list[_Step], values: Any) -> list[Note]:
     found = []
-    for place, exact, _, check in steps:
-        if type(values[place]) is not exact:
-            found += check(values[place])
+    for where, exact, _, check in steps:
+        if type(values[where]) is not exact:
+            found += check(values[where])
     return found
-
-
-def _signature_of(fn: Callable[..., Any], *, follow_wrapped: bool) -> inspect.Signature:
-    try:
-        return signature_of(fn, follow_wrapped=follow_wrapped)
-    except (TypeError, ValueError):  # Some builtins do not tell.
-        return _ANYTHING
 
 
 def _misfit(signature: inspect.Signature, count: int, kwargs: dict[str, None]) -> str | None:

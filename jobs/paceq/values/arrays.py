@@ -1,0 +1,67 @@
+"""The notes for NumPy arrays and pandas tables.
+
+Their JSON has the cells alone. A note adds the dtypes, and the shape or the labels. `notes.py` explains notes.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from paceq.values.codec import plain
+from paceq.values.conversions import has_labels
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is an `ndarray`, a `DataFrame` or a `Series`."""
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
+        return True
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def array_note(sent: Any, arrived: Any) -> list[Any]:
+    """Return the name and details of the note that turns `arrived` into `sent`. It is tried first, and may raise."""
+    with suppress(Exception):  # A note that cannot be applied is refused below, like one that gives another value.
+        if hasattr(sent, "index"):
+            table = sent if has_labels(sent) else sent.reset_index(drop=True)
+            name, *details = note = _table_note(table)
+            if table.equals(MENDS[name](arrived, *plain(details))):
+                return note
+        elif repr(_mend_ndarray(arrived, str(sent.dtype), sent.shape).tolist()) == repr(sent.tolist()):
+            return ["ndarray", str(sent.dtype), sent.shape]
+    raise ValueError(
+        f"this {type(sent).__name__} cannot be rebuilt from its JSON; "
+        "keep to cells that are numbers, text or times, or save it to a file and pass the path"
+    )
+
+
+def _table_note(table: Any) -> list[Any]:
+    if table.ndim == 1:
+        return ["Series", str(table.dtype), table.name, str(table.index.dtype), table.index.name]
+    labelled = has_labels(table)
+    dtypes = [str(dtype) for dtype in table.reset_index(drop=not labelled).dtypes]
+    return ["DataFrame", dtypes, list(table.index.names) if labelled else [], list(table.columns)]
+
+
+def _mend_ndarray(array: Any, dtype: str, shape: list[int]) -> Any:
+    import numpy  # paceq does not depend on it, so it is loaded only for a job that is sent an array.
+
+    return numpy.array(plain(array), dtype).reshape(shape)
+
+
+def _mend_series(series: Any, dtype: str, name: Any, index_dtype: str, index_name: Any) -> Any:
+    return series.astype(dtype).rename(name).set_axis(series.index.astype(index_dtype).rename(index_name))
+
+
+def _mend_frame(frame: Any, dtypes: list[str], index_names: list[Any], columns: list[Any]) -> Any:
+    """Rebuild a `DataFrame`. If its index held labels, they have arrived as the first columns."""
+    positions = range(len(dtypes))
+    frame = frame.set_axis(positions, axis=1) if len(frame) else sys.modules["pandas"].DataFrame(columns=positions)
+    frame = frame.astype(dict(enumerate(dtypes)))
+    if index_names:
+        frame = frame.set_index(list(positions[: len(index_names)])).rename_axis(index_names)
+    return frame.set_axis(columns, axis=1)
+
+
+MENDS: dict[str, Callable[..., Any]] = {"ndarray": _mend_ndarray, "Series": _mend_series, "DataFrame": _mend_frame}
