@@ -1,19 +1,20 @@
-"""What a running job can know about itself."""
+"""What a running job can know about itself, and what the library can ask of it.
+
+The worker implements `Context`, and sets `running` for each attempt. That is how the library behaves differently
+inside a job without importing the worker.
+"""
 
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dramatiq import Message, Retry
+from dramatiq import Message, MessageProxy, Retry
 
 from paceq.errors import PaceqError, WouldDeadlock
 
-if TYPE_CHECKING:
-    from paceq.store.records import LimitSpec, Send
-
-INTERRUPTIBLE = 0.1  # how long a job may block at a time: a thread sees its interrupt only when it wakes
-PROGRAM_MARK = "PACEQ_PROGRAM"  # the environment variable by which the programs of a stopped job are found
+INTERRUPTIBLE = 0.1  # The most seconds that a job may block at a time. A thread sees its interrupt only when it wakes.
+PROGRAM_MARK = "PACEQ_PROGRAM"  # The environment variable by which the programs of a stopped job are found.
 
 
 class PutBack(Retry):
@@ -28,7 +29,7 @@ class Context:
 
     id          the job's id; for an item of a batch, `<batch>:<index>`
     batch       the id of the item's batch, or of the batch whose `on_done` this is; else None
-    index       the item's place in its batch, from 0; else None
+    index       the item's position in its batch, from 0; else None
     attempt     1 for the first
     cancelled   whether the job has been told to stop, by a cancel, its timeout or a shutdown
     resource    what the job's `setup` gave
@@ -45,11 +46,12 @@ class Context:
         """Publish how far the job is, for `paceq.status`. It is cheap enough to call in a loop."""
         raise NotImplementedError
 
-    # The rest is between the library and whatever runs the job.
+    # The rest is for paceq's own use.
 
-    message_id: str  # as middleware knows it: for a single job, its `id`
-    limits: list[LimitSpec]
-    settled: dict[str, float] | None = None
+    message: MessageProxy  # The job as middleware sees it.
+    message_id: str  # The id of that message. For a single job it is `id`, and for an item a UUID.
+    is_async: bool  # Whether the job's function is a coroutine function.
+    started: float  # The monotonic time at which the function was entered, or 0 before that.
 
     def will_run_again(self, error: BaseException) -> bool:
         """Whether the job will get another attempt if it raises `error` now."""
@@ -57,19 +59,28 @@ class Context:
 
     def holds(self, limit: str, key: str | None) -> bool:
         """Whether the job has a slot of this limit and key."""
-        return False
+        raise NotImplementedError
+
+    def settle(self, limit: str, cost: float) -> bool:
+        """If the job is under this limit, note its true cost and return True."""
+        raise NotImplementedError
 
     def defer_retry(self, message: Message[Any], delay: float | None) -> bool:
-        """If `message` is this very job, note that it is to run again, and return True."""
-        return False
+        """If `message` is this very job, note that it is to run again after `delay` seconds, and return True."""
+        raise NotImplementedError
 
-    def defer_send(self, message: Message[Any], send: Send | Exception, entry: bytes) -> bool:
-        """If this send (or the error in making it) is to be committed with the outcome, keep it and return True."""
-        return False
+    def defer_send(self, message: Message[Any], send: Any, entry: bytes) -> bool:
+        """If this message is to be committed together with the job's outcome, keep it and return True.
+
+        `send` is the store's `Send` for it, or the exception that was raised in making one.
+        """
+        raise NotImplementedError
 
 
+# The job that the caller is running in, or None.
 running: ContextVar[Context | None] = ContextVar("paceq.running", default=None)
-importing: ContextVar[bool] = ContextVar("paceq.importing", default=False)  # a module, to find its jobs
+# Whether the caller is a module that is being imported to find its jobs.
+importing: ContextVar[bool] = ContextVar("paceq.importing", default=False)
 
 
 def current() -> Context:
@@ -87,6 +98,7 @@ def current() -> Context:
 
 
 def refuse_to_wait_in_import() -> None:
+    """Raise `WouldDeadlock` if the caller is a module that a worker is importing."""
     if importing.get():
         raise WouldDeadlock(
             "this module waits for jobs as it is imported, and workers must import it before they can run any; "
@@ -95,6 +107,7 @@ def refuse_to_wait_in_import() -> None:
 
 
 def refuse_to_wait_in_job() -> None:
+    """Raise `WouldDeadlock` if the caller is a job, or such a module. Call it before waiting for a batch."""
     refuse_to_wait_in_import()
     if running.get() is not None:
         raise WouldDeadlock(

@@ -18,7 +18,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, reduce
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import django
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
@@ -206,15 +206,16 @@ class _Attempt:
     """One attempt at a task, which sends Django's signals. Receivers may block, so no loop may call these methods."""
 
     def __init__(self, task: Any, args: Any, kwargs: Any) -> None:
-        self.job = cast(Any, paceq.current())  # It is also the message, as middleware sees it.
-        options = {name: value for name, value in self.job.options.items() if name in ("priority", _BACKEND)}
-        self.task = _as_enqueued(task, self.job.queue_name, options)
+        self.job = paceq.current()
+        message = self.job.message
+        options = {name: value for name, value in message.options.items() if name in ("priority", _BACKEND)}
+        self.task = _as_enqueued(task, message.queue_name, options)
         # The store drops the arguments of a job that succeeds, and Django's results have them.
         self.record = {
             "args": normalize_json(args),
             "kwargs": normalize_json(kwargs),
             "started": time.time(),
-            "message_timestamp": self.job.message_timestamp,
+            "message_timestamp": message.message_timestamp,
             "worker": f"{socket.gethostname()}:{os.getpid()}",
             "options": options,
         }

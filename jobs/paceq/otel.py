@@ -63,8 +63,8 @@ class Tracing(Middleware):
     def _produce(self, verb: str, queue: str, actor: str, details: dict[str, Any]) -> tuple[trace.Span, dict[str, Any]]:
         parent = context.get_current()
         # Pipelines and callbacks may send after the span of their job has ended.
-        if not trace.get_current_span().get_span_context().is_valid:
-            parent = getattr(running.get(), "trace_inside", None) or parent
+        if not trace.get_current_span().get_span_context().is_valid and (job := running.get()):
+            parent = getattr(job.message, "trace_inside", None) or parent
         span = self._start(verb, queue, actor, details, parent, kind=trace.SpanKind.PRODUCER)
         carrier: dict[str, str] = {}
         propagate.inject(carrier, trace.set_span_in_context(span, parent))

@@ -135,7 +135,7 @@ def test_an_interrupt_never_lands_in_the_next_job(broker):
     def harass(runner):
         while not done.wait(0.0005):
             for attempt in list(runner.active)[:1]:
-                runner.interrupt(attempt, Shutdown)
+                attempt.interrupt(Shutdown)
 
     with paceq.Worker(concurrency=4) as worker:
         threading.Thread(target=harass, args=[worker.slots.runner], daemon=True).start()

@@ -1,13 +1,78 @@
 """Everything that the worker assumes about Dramatiq beyond its documented interface.
 
-Each function here has a test in `tests/worker/test_dramatiq_compat.py`. Run those first when Dramatiq is upgraded.
+Each assumption has a test in `tests/worker/test_dramatiq_compat.py`. Run those first when Dramatiq is upgraded.
 """
 
-from collections.abc import Mapping
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from queue import PriorityQueue
 from typing import Any
 
-from dramatiq import Actor, Broker
-from dramatiq.middleware import Retries
+import dramatiq.threading
+from dramatiq import Actor, Broker, Message, MessageProxy, Worker
+from dramatiq.asyncio import EventLoopThread
+from dramatiq.middleware import AgeLimit, Callbacks, Pipelines, Retries, ShutdownNotifications, TimeLimit
+
+# Messages and actors
+
+
+class LazyMessageProxy(MessageProxy):
+    """A `MessageProxy` that makes its `Message` only when something needs more than the attributes already set."""
+
+    __hash__ = object.__hash__  # Middleware may use it as a key, though `==` compares messages.
+
+    # These stand in for `MessageProxy.__init__`, which is not called because it needs the message.
+    failed = False
+    _exception = None
+
+    def _build(self) -> Message[Any]:
+        raise NotImplementedError
+
+    @cached_property
+    def _message(self) -> Message[Any]:  # type: ignore[override]
+        return self._build()
+
+    def __repr__(self) -> str:
+        return repr(MessageProxy(self._message))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is the plain message."""
+        return Message, tuple(self._message.asdict().values())
+
+
+def function_of(actor: Actor[Any, Any]) -> tuple[Callable[..., Any], bool]:
+    """Return what to call to run an actor, and whether the result is to be awaited."""
+    if type(actor).__call__ is not Actor.__call__:
+        return actor, inspect.iscoroutinefunction(actor.fn)
+    function = actor.fn
+    # Dramatiq wraps a coroutine function in one that blocks a thread until it ends.
+    if getattr(getattr(function, "__code__", None), "co_qualname", "").startswith("async_to_sync."):
+        return function.__wrapped__, True  # type: ignore[attr-defined]
+    return function, any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+# Middleware
+
+# This middleware does nothing for a job that succeeds, unless the job has the option that is named here.
+IDLE_WITHOUT = {AgeLimit: "max_age", Callbacks: "on_success", Pipelines: "pipe_target", Retries: ""}
+
+
+def is_stock(hook: Any, kinds: Iterable[type]) -> bool:
+    """Whether a bound hook is the very method that one of these classes has, and not an override of it."""
+    name = getattr(hook, "__name__", "")
+    return any(getattr(hook, "__func__", None) is getattr(kind, name, False) for kind in kinds)
+
+
+def divert_time_limit(middleware: TimeLimit, ask: Callable[[float], None]) -> None:
+    """Have the middleware call `ask` with a job's limit in milliseconds, in place of timing the job's thread."""
+    vars(middleware.manager)["add_timeout"] = lambda thread_id, ttl: ask(ttl)
+
+
+def divert_shutdown_notice(middleware: ShutdownNotifications, ask: Callable[[], None]) -> None:
+    """Have the middleware call `ask` for a job that is to hear of a shutdown, in place of noting the job's thread."""
+    vars(middleware.manager)["add_notification"] = ask
 
 
 def would_retry(
@@ -21,3 +86,52 @@ def would_retry(
         return bool(retry_when(retries, error))
     most = {"max_retries": middleware.max_retries, **actor.options, **options}["max_retries"]
     return most is None or retries < most
+
+
+# Threads
+
+
+def raise_in_thread(thread_id: int, kind: type[BaseException]) -> None:
+    """Raise an exception in another thread. It arrives when that thread next runs Python code."""
+    dramatiq.threading.raise_thread_exception(thread_id, kind)
+
+
+class LastingLoopThread(EventLoopThread):
+    """An event loop's thread that neither keeps the process alive nor ends because a task calls `sys.exit`."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.getLogger("paceq.worker.loop"))
+        self.logger.setLevel(logging.WARNING)
+        self.daemon = True
+
+    def run(self) -> None:
+        while True:
+            try:
+                return self.loop.run_forever()
+            except (SystemExit, KeyboardInterrupt):
+                self.logger.exception("A task that a job started tried to end the process.")
+
+
+# Workers
+
+
+def queues_of(worker: Worker) -> set[str] | None:
+    """Return the queues that a worker was told to serve, or None for all of them."""
+    return worker.consumer_whitelist or None
+
+
+def replace_threads(worker: Worker, stand_in: Any, wait_until_idle: Callable[[], object]) -> None:
+    """From the hook `before_worker_boot`, keep a worker from starting threads, and give it `stand_in` as its only one.
+
+    The worker then calls the stand-in's `pause`, `resume`, `stop` and `join`, and waits on its `paused_event`.
+    """
+
+    class Work(PriorityQueue[Any]):
+        """An empty stand-in for the queue that `Worker.join` waits on."""
+
+        def join(self) -> None:
+            wait_until_idle()
+
+    worker.worker_threads = 0
+    worker.work_queue = Work()
+    worker.workers = [stand_in]

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextvars
-import math
-import time
 from collections.abc import Iterable, Iterator
-from threading import get_ident
 from typing import Any, Self
 
 import msgspec
@@ -21,12 +17,12 @@ from paceq.limits.acquire import held
 from paceq.limits.limit import Limit
 from paceq.options.declared_limit import check_cost
 from paceq.store import Store
-from paceq.store.lease import Claim
-from paceq.store.records import Entry, Grant, Header, Result, Route
+from paceq.store.records import Entry, Header, Result, Route
 from paceq_worker.execution import endings
-from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.attempt import Attempt, Ending
 from paceq_worker.execution.plan import Plan
-from paceq_worker.execution.runner import Runner
+from paceq_worker.execution.resources import Resources
+from paceq_worker.execution.steps import run_here
 from paceq_worker.outcomes import Outcomes
 
 _MOST_TRIES = 100  # with no backoff, a job that is always retried or throttled would spin
@@ -34,16 +30,14 @@ _MOST_TRIES = 100  # with no backoff, a job that is always retried or throttled 
 _decode = msgspec.msgpack.decode
 
 
-class Inline(Runner):
-    """One `inline()` block. It is its own lease: nothing is posted, as the caller has the attempt in hand."""
+class Inline:
+    """One `inline()` block."""
 
     def __init__(self, raise_errors: bool) -> None:
-        super().__init__(self, lambda *_: None)  # type: ignore[arg-type]
+        self.resources = Resources()
+        self.active: set[Attempt] = set()
         self._raise_errors = raise_errors
         self._stores: dict[Broker, Store] = {}
-
-    def post(self, event: object) -> None:
-        pass
 
     def __enter__(self) -> Self:
         return self
@@ -69,32 +63,30 @@ class Inline(Runner):
             "paceq.inspection.single.explained": lambda broker, view: broker.store.batch_status(view),
         }
 
-    def run(self, broker: Broker, route: Route, entry: Entry, header: Header | None) -> tuple[Result, Attempt]:
+    def run(self, broker: Broker, route: Route, entry: Entry, header: Header | None) -> tuple[Result, Ending]:
         """Make attempts until one is final."""
         policy = broker.policy_of(route.actor)
         if policy is None:
             raise PaceqError(f"inline() cannot run {route.actor}: no such job is declared; import its module")
         plan = Plan(broker, policy, header)
         for tries in range(1, _MOST_TRIES + 1):
-            claim = Claim(Grant("", "", 1), route, header, [entry], 0, time.time(), math.inf, math.inf)
-            attempt = Attempt(claim, 0, entry, plan)
-            self.active[attempt] = True
-            contextvars.copy_context().run(self._run, attempt, get_ident())
-            error, report = attempt._exception, attempt.ending
-            if isinstance(error, KeyboardInterrupt):
-                raise error
-            if report is None or report.ending in ("succeeded", "failed"):
+            attempt = Attempt.unclaimed(plan, route, entry)
+            self.active.add(attempt)
+            ending = run_here(attempt, self.resources)
+            self.active.remove(attempt)
+            if isinstance(ending.error, KeyboardInterrupt):
+                raise ending.error
+            if ending.kind in ("succeeded", "failed"):
                 break
             if tries == _MOST_TRIES:
-                endings.reject(attempt, error or PaceqError(f"it put itself back {tries} times"))
-                break
-            if report.ending == "retry":
-                entry = _decode(attempt.blobs[0], type=Entry)
-        return _decode(attempt.blobs[0], type=Result), attempt
+                ending = endings.rejected(attempt, ending.error or PaceqError(f"it put itself back {tries} times"))
+            elif ending.kind == "retry":
+                entry = _decode(ending.record, type=Entry)
+        return _decode(ending.record, type=Result), ending
 
-    def check(self, result: Result, attempt: Attempt) -> None:
+    def check(self, result: Result, ending: Ending) -> None:
         if self._raise_errors and result.error:
-            raise attempt._exception or PaceqError(str(result.error))
+            raise ending.error or PaceqError(str(result.error))
 
 
 class _Sender:

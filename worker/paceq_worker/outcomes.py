@@ -32,7 +32,7 @@ from paceq.store.records import (
     Send,
 )
 from paceq.store.views import BatchView, JobView
-from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.attempt import Ending
 
 if TYPE_CHECKING:
     from paceq_worker.inline import Inline
@@ -87,7 +87,7 @@ class Outcomes(Store):
             return self._unique[send.unique]
         self._jobs[job.id], self._sent[job.id] = None, (send.route, job)
         sender = running.get()
-        if send.delay and isinstance(sender, Attempt) and sender.claim.route.actor == send.route.actor:
+        if send.delay and sender and sender.message.actor_name == send.route.actor:
             return job.id  # a job that schedules its own next run would never end
         if send.unique:
             self._unique[send.unique] = job.id
@@ -100,12 +100,12 @@ class Outcomes(Store):
     def _run_single(self, send: Send, entry: Entry) -> None:
         route = send.route
         try:
-            result, attempt = self._session.run(self._broker, route, entry, None)
+            result, ending = self._session.run(self._broker, route, entry, None)
         finally:
             self._unique.pop(send.unique, None)
         self._jobs[entry.id] = Finished(0, entry, result, Origin(route.queue, route.actor, time.time()))
         self.inbox.wake(entry.id)
-        self._follow(result, attempt)
+        self._follow(result, ending)
 
     def _run_later(self) -> None:
         while True:
@@ -115,11 +115,11 @@ class Outcomes(Store):
                 return
             self._run_single(send, _decode(entry, type=Entry))
 
-    def _follow(self, result: Result, attempt: Attempt) -> None:
+    def _follow(self, result: Result, ending: Ending) -> None:
         self._run_later()
-        for send, entry in attempt.outbox or ():
+        for send, entry in ending.sends:
             self.send(send, entry)
-        self._session.check(result, attempt)
+        self._session.check(result, ending)
 
     def job_result(self, job_id: str, address: str | None = None, *_: Any, **__: Any) -> tuple[Finished | None, bool]:
         if address and job_id in self._jobs and self._jobs[job_id] is None:  # the caller would wait for it
@@ -157,9 +157,9 @@ class Outcomes(Store):
             if rejection:
                 batch.outcomes.append(Finished(1, entry, _decode(rejection, type=Result)))
             else:
-                result, attempt = self._session.run(self._broker, route, entry, header)
+                result, ending = self._session.run(self._broker, route, entry, header)
                 batch.outcomes.append(Finished(1, entry, result))
-                self._follow(result, attempt)
+                self._follow(result, ending)
         self.inbox.wake(batch.new.name)
 
     def report_batch(self, place: dict[str, Any], news: str, *_: Any) -> None:
@@ -211,7 +211,7 @@ class Outcomes(Store):
         for attempt in list(self._session.active):
             if attempt.id == id:
                 progress = JobProgress(*attempt.progress) if attempt.progress else None
-                return JobStatus(id, route.actor, route.queue, "running", attempt.attempt, progress=progress)
+                return JobStatus(id, route.actor, route.queue, "running", attempt.number, progress=progress)
         return JobStatus(id, route.actor, route.queue, "delayed")
 
     def view_batch(self, name: str, index: int | None = None) -> tuple[BatchView, list[Finished]]:

@@ -1,22 +1,29 @@
-"""A process's slots: they turn claims into attempts, and finished attempts into reports."""
+"""A process's slots: they turn claims into attempts, and endings into reports.
+
+A slot is room for one running job. The lease's thread drives a loop. It calls `outgoing` for the reports of what has
+ended and the number of free slots, makes one exchange with the store, and gives the jobs that it claimed to `incoming`.
+Nothing is prefetched, so a job that is claimed starts at once, or at the time of its permit.
+
+Only the lease's thread counts slots. The threads and tasks that run jobs tell it what happened by posting the events
+of `execution/reports.py`.
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from dramatiq.middleware import Shutdown
 
 from paceq.broker import Broker
-from paceq.store import PAGE
 from paceq.store.lease import Claim, Lease, describe
 from paceq.store.outgoing import Outgoing
-from paceq.store.records import Header, Report, Timing, WorkerInfo
-from paceq_worker.execution import offspring
+from paceq.store.records import Header, WorkerInfo
+from paceq_worker.execution import offspring, reports
 from paceq_worker.execution.attempt import Attempt
 from paceq_worker.execution.meaning import Cancelled
 from paceq_worker.execution.plan import Plan
+from paceq_worker.execution.reports import AbandonedStopped, AttemptAbandoned, AttemptEnded, Event
 from paceq_worker.execution.runner import Runner
 from paceq_worker.execution.watchdog import Watchdog
 from paceq_worker.services.deadlocks import Deadlocks
@@ -25,7 +32,7 @@ from paceq_worker.services.scheduler import Scheduler
 
 log = logging.getLogger("paceq.worker")
 
-_EXCHANGE_BYTES = 8 << 20  # a call too large for the socket's timeout would be repeated for ever
+_EXCHANGE_BYTES = 8 << 20  # An exchange too large for the socket's timeout would be repeated for ever.
 
 
 class Slots:
@@ -45,27 +52,30 @@ class Slots:
         broker.bind_jobs()
         self.broker, self.size = broker, size
         self._chosen = actors, queues
-        self.lease = Lease(broker.store, self._take_stock(), self, lease_id)
-        self.runner = Runner(self.lease, self._emit_thread)
-        self.watchdog = Watchdog(self.runner, self.lease)
+        self.lease = Lease(broker.store, self._read_declarations(), self, lease_id)
+        self.runner = Runner(broker, self.lease)
+        self.watchdog = Watchdog(self.runner, lambda: self.lease.post(None))
         self.measurer = Measurer(broker.store, self.lease.id, self.runner.active)
         self.scheduler = Scheduler(broker)
         self.deadlocks = Deadlocks(broker.store, self.lease.id, self.runner.active, lambda: self.size * self.claiming)
 
-        self.busy = 0  # slots, counting jobs that were given up on but still run
-        self.ended = 0  # attempts, ever
-        self.claiming = True
-        self.paused_event = threading.Event()  # set while nothing is claimed and every outcome is committed
-        # Called on the lease's thread, so they must be quick.
+        self.busy = 0  # The slots in use, including those of abandoned jobs that still run.
+        self.ended = 0  # The attempts that have ended since the start.
+        self.claiming = True  # Whether free slots are offered to the store.
+        self.paused_event = threading.Event()  # It is set while nothing is claimed and every ending is committed.
+        # These are told of attempts that have ended. They run on the lease's thread, so they must be quick.
         self.on_ended: list[Callable[[list[Attempt]], None]] = [self.measurer.observe]
 
-        self._on_threads = 0
-        self._abandoned: set[Attempt] = set()
-        self._stopped_early: set[Attempt] = set()  # given up on, and heard to have stopped before their outcome came
-        self._plans: dict[tuple[str, str | None, int], Plan] = {}
-        self._uncommitted = self._stopping = self._finished = self._warned = False
+        self._on_threads = 0  # How many of the busy slots need a thread.
+        self._abandoned: set[Attempt] = set()  # They have ended, but still run and keep their slots.
+        self._stopped_early: set[Attempt] = set()  # Their `AbandonedStopped` came before their `AttemptAbandoned`.
+        self._plans: dict[tuple[str, str | None, int], Plan] = {}  # By actor, batch and number of middleware.
+        self._uncommitted = False  # An exchange that carries endings is under way.
+        self._stopping = self._finished = False  # `stop` has been called, and `join` or `finish` has.
+        self._warned = False  # The warning that async jobs take threads has been logged.
 
-    def _take_stock(self) -> WorkerInfo:
+    def _read_declarations(self) -> WorkerInfo:
+        """Note which actors and queues are served now, and return that in the form that the store is told."""
         broker, (actors, queues) = self.broker, self._chosen
         self.policies = {name: policy for name in list(actors or broker.actors) if (policy := broker.policy_of(name))}
         self.queues = sorted(queues or broker.get_declared_queues())
@@ -73,7 +83,7 @@ class Slots:
         return describe(self.size, self.queues, list(self.policies), [*limits.values()])
 
     def _on_declared(self) -> None:
-        self.lease.update(self._take_stock())
+        self.lease.update(self._read_declarations())
         self.scheduler.follow(self.policies.values(), self.queues)
 
     @property
@@ -112,10 +122,10 @@ class Slots:
         self.scheduler.stop()
         for attempt in list(self.runner.active):
             if attempt.plan.stops_at_shutdown:
-                self.runner.interrupt(attempt, Shutdown)
+                attempt.interrupt(Shutdown)
 
     def join(self, timeout: float | None = None) -> None:
-        """After `stop`: wait for running jobs, then hand back the rest. One that will not stop keeps its slot."""
+        """After `stop`, wait for running jobs and then hand back the rest. One that will not stop keeps its slot."""
         if self._finished or self.lease.is_inherited:
             return
         self._wind_down(timeout)
@@ -129,12 +139,12 @@ class Slots:
             self.lease.release()
 
     def finish(self, timeout: float | None) -> None:
-        """`join`, but the lease stays, for a supervisor to release once this process is really gone."""
+        """Do as `join` does, but keep the lease, which a supervisor releases once this process is really gone."""
         self._wind_down(timeout)
         self._close()
 
     def wait_until_idle(self, timeout: float | None = None) -> bool:
-        """It asks nothing of the store, so an idle worker stops at once even if that is away."""
+        """Wait for `is_idle`, and return it. This needs no store, so an idle worker stops at once in an outage."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not (self.is_idle or self._finished) and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -154,77 +164,78 @@ class Slots:
         self._finished = True
         self.paused_event.set()
 
-    # As the lease's holder
+    # The lease's thread calls the rest.
 
-    def outgoing(self, events: list[Any]) -> Outgoing:
+    def outgoing(self, events: list[Event]) -> Outgoing:
+        """Return what the next exchange is to carry, given the events since the last one."""
         outgoing = Outgoing(progress=self.watchdog.take_progress())
-        term, ended = self.lease.term, []
-        self._uncommitted = bool(events)  # before `busy` falls
-        plain: dict[tuple[str, float | None], list[Attempt]] = {}
+        self._uncommitted = bool(events)  # This comes before `busy` falls, or `is_idle` would be true too soon.
+        ended: list[Attempt] = []
+        released: list[Attempt] = []
         room = _EXCHANGE_BYTES
         for event in events:
+            attempt = event.attempt
             if room <= 0:
-                self.lease.post(event)
+                self.lease.post(event)  # It waits for the next exchange.
                 continue
-            if type(event) is tuple:
-                self._let_go(event[0], outgoing)
+            if type(event) is AttemptEnded:
+                self._free_slot(attempt)
+            elif type(event) is AttemptAbandoned:
+                self._on_abandoned(attempt)
+            elif type(event) is AbandonedStopped:
+                self._on_abandoned_stopped(attempt, released)
                 continue
-            for blob in event.blobs:
-                room -= len(blob)
-            ended.append(event)
-            if event.abandoned and event in self._stopped_early:
-                self._stopped_early.remove(event)
-                event.abandoned = False
-            if event.abandoned:
-                self._abandoned.add(event)
-            else:
-                self.busy -= 1
-                self._on_threads -= not event.plan.on_loop
-            if event.claim.term != term:
-                continue
-            if event.ending is None:
-                plain.setdefault((event.claim.grant.lane, event.plan.keep), []).append(event)
-            else:
-                event.clear_exception()  # its traceback holds the attempt, and all the job's locals
-                event.ending.abandoned_as = _abandoned_id(event) if event.abandoned else None
-                _add(outgoing, event.ending, [event])
-        for (lane, keep), attempts in plain.items():
-            for start in range(0, len(attempts), PAGE):
-                some = attempts[start : start + PAGE]
-                _add(outgoing, Report(lane, [each.entry.id for each in some], "succeeded", len(some), keep), some)
+            ended.append(attempt)
+            ending = attempt.ending
+            room -= len(ending.record)
+            if not ending.is_plain:
+                room -= sum(len(entry) for _, entry in ending.sends)
+                attempt.forget_error()
 
-        self.ended += len(ended)
+        reports.add_reports(outgoing, ended, released, self.lease.term)
         if ended:
+            self.ended += len(ended)
             _tell(self.on_ended, ended)
         outgoing.free = self.size - self.busy if self.claiming else 0
         return outgoing
 
-    def _let_go(self, attempt: Attempt, outgoing: Outgoing) -> None:
-        if attempt not in self._abandoned:  # it ended while its timeout was being dealt with
+    def _free_slot(self, attempt: Attempt) -> None:
+        self.busy -= 1
+        self._on_threads -= not attempt.plan.on_loop
+
+    def _on_abandoned(self, attempt: Attempt) -> None:
+        if attempt in self._stopped_early:
+            self._stopped_early.remove(attempt)
+            self._free_slot(attempt)
+        else:
+            attempt.abandoned = True
+            self._abandoned.add(attempt)
+
+    def _on_abandoned_stopped(self, attempt: Attempt, released: list[Attempt]) -> None:
+        if attempt not in self._abandoned:  # It stopped while the watchdog was still classifying it.
             self._stopped_early.add(attempt)
             return
-        self.busy -= 1
+        self._free_slot(attempt)
         self._abandoned.remove(attempt)
-        self._on_threads -= not attempt.plan.on_loop
-        if attempt.claim.term == self.lease.term:
-            outgoing.reports.append(Report(attempt.claim.grant.lane, [_abandoned_id(attempt)], "released"))
+        released.append(attempt)
 
     def incoming(self, claims: list[Claim], cancels: list[str]) -> None:
+        """Start the jobs that an exchange claimed, and stop the jobs and batches whose ids are in `cancels`."""
         attempts = []
         for claim in claims:
             plan = self._plan(claim.route.actor, claim.grant.batch, claim.header)
-            made = [Attempt(claim, place, entry, plan) for place, entry in enumerate(claim.entries)]
+            made = [Attempt(claim, position, entry, plan) for position, entry in enumerate(claim.entries)]
             for attempt in () if plan.accepts(claim.route) else made:
                 attempt.misrouted = True
             self._on_threads += 0 if plan.on_loop else len(made)
             attempts += made
-        # Before the new ones start: after a cancel and a retry, they are the same jobs, and are to run.
+        # Cancels come first. A job that was cancelled and then retried may be among the new ones, and must run.
         for attempt in list(self.runner.active) if cancels else ():
             if (attempt.claim.grant.batch or attempt.entry.id) in cancels:
-                self.runner.interrupt(attempt, Cancelled)
+                attempt.interrupt(Cancelled)
         if attempts:
             self.busy += len(attempts)
-            for attempt in attempts if self._stopping else ():  # claimed as the stop came
+            for attempt in attempts if self._stopping else ():  # They were claimed just as the stop came.
                 attempt.stopping = Shutdown
             self.runner.start(attempts, self._on_threads)
             self.watchdog.wake()
@@ -233,14 +244,15 @@ class Slots:
             self.paused_event.set()
 
     def lose(self) -> None:
+        """Tell every job to stop, because the lease is lost or the time for a shutdown is up."""
         for attempt in list(self.runner.active):
-            self.runner.interrupt(attempt, Shutdown)
+            attempt.interrupt(Shutdown)
 
     def _plan(self, actor: str, batch: str | None, header: Header | None) -> Plan:
         key, policy = (actor, batch, len(self.broker.middleware)), self.policies[actor]
         plan = self._plans.get(key)
-        if plan is None or plan.policy is not policy:  # an actor can be declared again, and middleware added
-            if len(self._plans) > 100:  # each holds its batch's params
+        if plan is None or plan.policy is not policy:  # An actor can be declared again while the worker runs.
+            if len(self._plans) > 100:  # Each holds its batch's params, which may be large.
                 self._plans.clear()
             plan = self._plans[key] = Plan(self.broker, policy, header)
             if plan.is_async and not plan.on_loop and not self._warned:
@@ -252,10 +264,6 @@ class Slots:
                 )
         return plan
 
-    def _emit_thread(self, event: str, thread: threading.Thread) -> None:
-        emit = self.broker.emit_after if event == "boot" else self.broker.emit_before
-        emit(f"worker_thread_{event}", thread)
-
 
 def _tell(observers: list[Callable[[list[Attempt]], None]], attempts: list[Attempt]) -> None:
     for observe in observers:
@@ -263,17 +271,3 @@ def _tell(observers: list[Callable[[list[Attempt]], None]], attempts: list[Attem
             observe(attempts)
         except Exception:
             log.exception("Unexpected failure in %r.", observe)
-
-
-def _abandoned_id(attempt: Attempt) -> str:
-    """Not the job's own id, since its retry may be claimed by this same process."""
-    return f"~{id(attempt)}"
-
-
-def _add(outgoing: Outgoing, report: Report, attempts: list[Attempt]) -> None:
-    if any(spec.auto for spec in attempts[0].claim.route.limits):
-        started = [each for each in attempts if each.started]
-        report.runs = [Timing(each.claim.time, each.ended - each.started, each.overloaded) for each in started]
-    outgoing.reports.append(report)
-    for attempt in attempts:
-        outgoing.blobs += attempt.blobs

@@ -91,9 +91,8 @@ class Limit(DeclaredLimit):
             acquisition.settle(cost)
             return
         context = running.get()
-        if context is None or all(spec.name != self.name for spec in context.limits):
+        if context is None or not context.settle(self.name, cost):
             raise PaceqError(f"limit {self.name!r} can be settled only inside a job or acquire() that uses it")
-        context.settled = {**(context.settled or {}), self.name: cost}
 
     def set(
         self,

@@ -1,95 +1,141 @@
-"""One attempt at one job: the message that middleware sees, and the `paceq.current()` that the job sees."""
+"""The state of one attempt at one job, and which thread may change it.
+
+`steps.py` moves an attempt through these states. It can go to "ending" from any earlier one.
+
+    state         what is happening                                       who owns it
+    claimed       It waits for a thread or a task, and is decoded.        the lease's thread, then its slot
+    setting up    It enters the job's `setup`, or waits for another to.   its slot
+    ready         It waits for its permit, and the hooks before it run.   its slot
+    running       The job's function has been entered.                    its slot
+    ending        Its value or error is classified, and hooks run.        whoever took it out of `Host.active`
+    ended         It has its `Ending`, and waits for the next exchange.   the lease's thread
+
+"Its slot" is the thread or task that runs it. Normally the slot also takes it out of `Host.active`. If the job ignores
+an interrupt, the watchdog does, and the attempt is abandoned: it ends on time, though its function runs on.
+
+Only the owner writes to an attempt, with two exceptions. Any thread may call `interrupt`, and the job's own code writes
+through `JobContext`. Neither the message that middleware sees nor `paceq.current()` is this object.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-import uuid
+import math
+import os
+import threading
+import time
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
-from dramatiq import Message, MessageProxy
-from dramatiq.common import q_name
+from dramatiq.middleware import Interrupt
+from msgspec import Struct
 
-from paceq import values
-from paceq.batches.feed import call_of
-from paceq.context import Context
-from paceq.errors import InvalidInput
+from paceq.outcome import Error
+from paceq.store import records
 from paceq.store.lease import Claim
-from paceq.store.records import Entry, LimitSpec, Report, Send
-from paceq.units import is_amount
-from paceq.values import messages, notes
-from paceq_worker.execution import meaning
+from paceq.store.records import Entry, Grant, Route, Send
+from paceq.values.notes import Note
+from paceq_worker.dramatiq_compat import raise_in_thread
+from paceq_worker.execution.message import JobMessage, Outbox
 from paceq_worker.execution.offspring import Offspring
 from paceq_worker.execution.plan import Plan
 
+AttemptState = Literal["claimed", "setting up", "ready", "running", "ending", "ended"]
 
-class Attempt(MessageProxy, Context):
-    """Most fields stay at these defaults, or are worked out on demand: a no-op job costs a few microseconds."""
+_interrupting = threading.Lock()  # It is held from choosing a thread to interrupt until the interrupt has been sent.
+os.register_at_fork(after_in_child=_interrupting._at_fork_reinit)  # type: ignore[attr-defined]
 
-    __hash__ = object.__hash__  # attempts are told apart as keys, though `==` compares their messages
 
-    failed = False
-    _exception = None
-    resource = None
-    args: tuple[Any, ...] = ()  # these two stay empty if the payload cannot be read
+class Ending(Struct):
+    """How an attempt ended. The kind says what the store does with the job.
+
+    succeeded, failed, cancelled   The job is finished, and `record` is its packed `Result`.
+    retry                          It runs again, and `record` is its next packed `Entry`.
+    moved                          It goes to another lane without having run, and `record` is its packed `Entry`.
+    throttled                      A service refused it. It goes back, and its limit is paused.
+    returned                       It goes back as it was.
+    """
+
+    kind: records.Ending
+    record: bytes = b""  # It is empty for the kinds that store nothing new.
+    is_plain: bool = False  # A success with nothing else to commit, so it can share a report with others.
+    sends: Sequence[tuple[Send, bytes]] = ()  # The jobs that are enqueued in the same step, with their packed entries.
+    error: BaseException | None = None  # What was raised, if anything. A worker drops it before the commit.
+    error_type: str | None = None  # The name of that error's class, if it counts as an error in the measures.
+    batch_error: Error | None = None  # What an item's batch is told of the error. None tells it nothing.
+    overloaded: bool = False  # The error was an HTTP 503, at which an automatic limit backs off.
+    delay: float | None = None  # Seconds until a retry, or that a refusal asked for. None means that none was named.
+    limit: str | None = None  # The limit that a refusal named. None leaves the choice to the store.
+    route: Route | None = None  # Where a moved job goes.
+    keys: list[str] | None = None  # A moved job's limit keys, or None if its limits have no keys.
+
+
+class Attempt:
+    """One run of one job. The defaults are on the class, so that a job pays only for the fields that it uses."""
+
+    state: AttemptState = "claimed"
+    misrouted = False  # Its producer did not know all of its limits, so it is moved instead of run.
+    variables: contextvars.Context | None = None  # The context that it runs in. None before it starts and once it ends.
+
+    # These are set by decoding, and stay empty if the payload cannot be read.
+    args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = MappingProxyType({})  # type: ignore[assignment]
+    notes: Sequence[Note] = ()  # What the JSON of the arguments leaves out, such as their types.
+    sent: dict[str, Any] | None = None  # The fields of a single job's message. An item has none.
 
-    noted: Sequence[notes.Note] = ()  # what the JSON of its arguments does not say
+    # These are set by the later steps. Times are `time.monotonic()`, and 0 means that it has not happened.
+    resource: Any = None  # What the job's `setup` gave.
+    setup_since = 0.0  # When it began to set up.
+    announced = False  # The hooks before the function have been called.
+    started = 0.0  # When its function was entered.
+    inside: int | asyncio.Task[Any] | None = None  # The thread id or task to interrupt. None when that is not safe.
+    ended = 0.0  # When it got its ending.
+    ending: Ending  # It exists once the state is "ended".
 
-    variables: contextvars.Context | None = None  # the context that it and its hooks run in, until it ends
-    announced = False  # the hooks before its function have been called
-    asked: dict[str, Any] = MappingProxyType({})  # type: ignore[assignment]  # options from hooks, for this attempt only
-    misrouted = False  # its producer did not know its limits
-    setup_since = 0.0  # monotonic, while it enters or waits for its `setup`
-    started = 0.0  # monotonic; 0 until its function is entered
-    ended = 0.0
-    inside: int | asyncio.Task[None] | None = None  # the thread or task, while the function or its setup runs
-    stopping: type[BaseException] | None = None  # why it was told to stop
-    stopping_since = 0.0
-    offspring: Offspring | None = None  # the programs and the calls on threads that it has started, if any
-    progress: tuple[float, float | None] | None = None
+    # These are set by `interrupt`, on any thread.
+    stopping: type[BaseException] | None = None  # Why it was told to stop. None means that it was not.
+    stopping_since = 0.0  # When it was told.
 
-    outbox: list[tuple[Send, bytes]] | None = None
-    after_function = False
-    broken: Exception | None = None  # a hook could not send something
-    retry: tuple[bytes, float | None] | None = None  # its payload and delay
+    # These are set by the job and its hooks, through `JobContext`. Each is None until there is something to keep.
+    progress: tuple[float, float | None] | None = None  # The latest done and total, until the watchdog takes them.
+    settled: dict[str, float] | None = None  # The true costs that were given to `Limit.settle`, by limit.
+    outbox: Outbox | None = None  # What is to be enqueued together with the ending.
+    offspring: Offspring | None = None  # The programs that it has started, and its calls on other threads.
 
-    # What the next exchange commits. A plain success has no report of its own, only its result in `blobs`.
-    ending: Report | None = None
-    blobs: list[bytes]
-    error_type: str | None = None
-    overloaded = False
-    abandoned = False  # it was given up on, but still runs and keeps its slot
+    abandoned = False  # It has ended, but its function still runs and keeps the slot. The lease's thread sets this.
+    _message: JobMessage | None = None
 
-    def __init__(self, claim: Claim, place: int, entry: Entry, plan: Plan) -> None:
-        self.claim, self.place, self.entry, self.plan = claim, place, entry, plan
+    def __init__(self, claim: Claim, position: int, entry: Entry, plan: Plan) -> None:
+        self.claim = claim  # The jobs that were taken from the store together with this one.
+        self.position = position  # Its index in that claim, which picks its permit.
+        self.entry = entry  # The job as it is stored.
+        self.plan = plan  # How to run it. Options on its message may replace this with a variant.
 
-    def decode(self) -> None:
-        """Read the payload into `args` and `kwargs`, as plain JSON."""
-        plan, header = self.plan, self.plan.header
-        if plan.fault:
-            raise InvalidInput(plan.fault)
-        if header:
-            item = values.decode(self.entry.payload)
-            # Each call gets params of its own, as it may change them.
-            params = values.decode(header.params) if plan.has_params else {}
-            self.args, self.kwargs = (
-                ((item,), params) if header.column is None else call_of(item, header.column, params)
-            )
-            if plan.has_params or self.entry.payload[-1:].isspace():
-                self.noted = notes.attached(self.entry.payload) + notes.attached(header.params)
-            return
-        fields = messages.decode(self.entry.payload, plan.signature is not None)
-        self.args, self.kwargs = tuple(fields["args"]), fields["kwargs"]
-        self.message_timestamp = fields["message_timestamp"]
-        if options := fields["options"]:
-            options.pop("retries", None)
-            self.noted = options.get(notes.OPTION, ())
-            self.options = options | self._retries()
-            self.plan = plan.with_options(options)
+    @classmethod
+    def unclaimed(cls, plan: Plan, route: Route, entry: Entry) -> Attempt:
+        """Make an attempt at a job that no store handed out. It needs no permit, and is never late."""
+        claim = Claim(Grant("", "", 1), route, plan.header, [entry], 0, time.time(), math.inf, math.inf)
+        return cls(claim, 0, entry, plan)
+
+    @property
+    def id(self) -> str:
+        """The job's id. For an item it is `<batch>:<index>`."""
+        return f"{self.plan.header.name}:{self.entry.id}" if self.plan.header else self.entry.id
+
+    @property
+    def number(self) -> int:
+        """Which attempt at the job this is, from 1."""
+        return self.entry.attempts + 1
+
+    @property
+    def message(self) -> JobMessage:
+        """The job as middleware sees it. It is made on first use, which for most jobs never comes."""
+        if self._message is None:
+            self._message = JobMessage(self.claim, self.entry, self.args, self.kwargs, self.sent)
+        return self._message
 
     @property
     def runs(self) -> bool:
@@ -97,104 +143,42 @@ class Attempt(MessageProxy, Context):
         inside = self.inside
         return isinstance(inside, int) or (inside is not None and not inside.get_loop().is_closed())
 
-    def _retries(self) -> dict[str, int]:
-        return {"retries": self.entry.attempts} if self.entry.attempts else {}
+    def forget_error(self) -> None:
+        """Drop the exception. Its traceback refers back to this attempt, and keeps all of the job's locals alive."""
+        self.ending.error = None
+        if self._message is not None:
+            self._message.clear_exception()
 
-    # As a message
+    def interrupt(self, reason: type[BaseException]) -> None:
+        """Tell the job to stop, by raising `reason` in its thread or cancelling its task.
 
-    def announce(self) -> None:
-        """Call the hooks before the function, once. Those after it rely on them, even if its `setup` failed."""
-        if not self.announced:
-            self.announced = True
-            self.plan.hooks.emit(self.plan.hooks.before, self)
+        Only the first call has an effect. A job that has not started yet never will.
+        """
+        with _interrupting:
+            if self.stopping:
+                return
+            # This sets `stopping` and then reads `inside`, while the slot clears `inside` and then reads `stopping`.
+            # So either no interrupt is sent, or the slot knows to expect one.
+            self.stopping_since, self.stopping = time.monotonic(), reason
+            inside = self.inside
+            if self.offspring:
+                self.offspring.doom()
+            if isinstance(inside, int):
+                raise_in_thread(inside, reason)
+            elif inside and self.runs:
+                inside.get_loop().call_soon_threadsafe(lambda: self.inside and inside.cancel())
 
-    def __repr__(self) -> str:
-        return repr(MessageProxy(self._message))
+    def absorb_interrupt(self) -> None:
+        """Let an interrupt that was sent just as the function returned arrive now, and not in the thread's next job."""
+        with suppress(Interrupt):
+            with _interrupting:
+                pass
+            time.sleep(0)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is the plain message."""
-        return Message, tuple(self._message.asdict().values())
-
-    @cached_property
-    def message_id(self) -> str:  # type: ignore[override]
-        """An item's is made from its batch and index, since middleware may keep it in a column of UUIDs."""
-        if not self.plan.header:
-            return self.entry.id
-        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"paceq:{self.claim.grant.batch}:{self.id}"))
-
-    @cached_property
-    def options(self) -> dict[str, Any]:  # type: ignore[override]
-        return (self.plan.header.options if self.plan.header else {}) | self._retries()
-
-    @cached_property
-    def message_timestamp(self) -> int:  # type: ignore[override]
-        return int(self.entry.since * 1000)
-
-    @cached_property
-    def _message(self) -> Message[Any]:  # type: ignore[override]
-        route, call = self.claim.route, (self.args, self.kwargs, self.options)
-        return Message(route.queue, route.actor, *call, self.message_id, self.message_timestamp)
-
-    # As the job's context
-
-    @property
-    def id(self) -> str:  # type: ignore[override]
-        return f"{self.plan.header.name}:{self.entry.id}" if self.plan.header else self.entry.id
-
-    @property
-    def batch(self) -> str | None:  # type: ignore[override]
-        return self.plan.header.name if self.plan.header else self.options.get("batch")
-
-    @property
-    def index(self) -> int | None:  # type: ignore[override]
-        return int(self.entry.id) if self.plan.header else None
-
-    @property
-    def attempt(self) -> int:  # type: ignore[override]
-        return self.entry.attempts + 1
-
-    @property
-    def cancelled(self) -> bool:  # type: ignore[override]
-        return self.stopping is not None
-
-    @property
-    def limits(self) -> list[LimitSpec]:  # type: ignore[override]
-        return self.claim.route.limits
-
-    def report(self, done: float, total: float | None = None) -> None:
-        if not is_amount(done) or not (total is None or is_amount(total)):
-            raise InvalidInput(f"report({done!r}, {total!r}) takes numbers, 0 or more")
-        self.progress = float(done), None if total is None else float(total)
-
-    def will_run_again(self, error: BaseException) -> bool:
-        return meaning.will_run_again(error, self.plan, self.entry.attempts, self.stopping, self.options)
-
-    def holds(self, limit: str, key: str | None) -> bool:
-        keys = self.claim.grant.keys
-        return any(
-            spec.name == limit and key == (keys[i] if keys and spec.keyed else None)
-            for i, spec in enumerate(self.limits)
-        )
-
-    def defer_retry(self, message: Message[Any], delay: float | None) -> bool:
-        route = self.claim.route
-        own = self.message_id, route.actor, route.queue
-        if (message.message_id, message.actor_name, q_name(message.queue_name)) != own:
-            return False
-        converts = self.plan.signature is not None
-        if converts and not self.plan.header and message is self:  # type: ignore[comparison-overlap]
-            sent = messages.decode(self.entry.payload, converts)  # the function may have changed its arguments
-            message = self._message.copy(args=tuple(sent["args"]), kwargs=sent["kwargs"])
-        self.retry = self.entry.payload if self.plan.header else messages.encode(message, converts), delay
-        return True
-
-    def defer_send(self, message: Message[Any], send: Send | Exception, entry: bytes) -> bool:
-        # A send under this job's own id would be taken for a repeat, until the job has ended.
-        if self.ended or not (self.after_function or message.message_id == self.id):
-            return False
-        if isinstance(send, Exception):
-            self.broken = send
-        else:
-            send.max_pending = None  # there is nobody to refuse
-            self.outbox = [*(self.outbox or ()), (send, entry)]
-        return True
+    def end_offspring(self, thread: int) -> None:
+        """Block until what a stopped job started has gone. It counts as running meanwhile, so it can be abandoned."""
+        if self.offspring:
+            with _interrupting:  # An `interrupt` that is still under way must not find the thread here.
+                self.inside = thread
+            self.offspring.end()
+            self.inside = None

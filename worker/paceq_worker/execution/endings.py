@@ -1,5 +1,10 @@
-"""From how an attempt ended, through the middleware, to what the store is told."""
+"""The step `classify`: from a job's value or error, through the middleware after it, to its `Ending`.
 
+The hooks have a say. They can fail the message, or enqueue it again, which is how Dramatiq's `Retries` works. What they
+enqueue lands in the attempt's outbox, so the ending is read from the message and the outbox once they have all run.
+"""
+
+import asyncio
 import logging
 import time
 import traceback
@@ -8,7 +13,7 @@ from typing import Any
 
 import msgspec
 from dramatiq import RateLimitExceeded, Retry
-from dramatiq.middleware import SkipMessage
+from dramatiq.middleware import SkipMessage, TimeLimitExceeded
 
 from paceq import values
 from paceq.context import PutBack
@@ -16,191 +21,205 @@ from paceq.errors import EncodeError
 from paceq.outcome import CANCELLED, Error
 from paceq.store import pack
 from paceq.store.connection.connection import ALWAYS_FITS
-from paceq.store.records import Ending, Report, Result, State
+from paceq.store.records import Result, State
 from paceq.units import is_amount
 from paceq.values import messages
 from paceq_worker.calls import refusals
-from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.attempt import Attempt, Ending
 from paceq_worker.execution.meaning import Cancelled, interpret
+from paceq_worker.execution.message import Outbox
 
 log = logging.getLogger("paceq.job")
 
-_HERE = str(Path(__file__).parents[1])
-_LONGEST_TEXT = 10_000
+_WORKER_SOURCE = str(Path(__file__).parents[1])  # Frames in this folder are cut from the top of a job's traceback.
+_LONGEST_TEXT = 10_000  # The characters that are kept of an error's message, and of its traceback.
 
 
 class Declined(SkipMessage):
-    """A hook failed the message before its function, without raising."""
+    """Raised in place of calling the function, if a hook failed the message without raising."""
 
 
-def succeed(attempt: Attempt, value: Any) -> None:
-    plan = attempt.plan
+def after_value(attempt: Attempt, value: Any) -> Ending:
+    """Return the ending of a job whose function returned."""
+    plan, data = attempt.plan, None
     try:
-        data = None
         if plan.stores:
-            data = values.encode(value) if plan.signature else messages.encode_result(value, plan.header is not None)
-            if data and len(data) > ALWAYS_FITS:  # Asked now, so that the hooks see a failure and not a success.
+            data = values.encode(value) if plan.is_paceq_job else messages.encode_result(value, plan.header is not None)
+            if data and len(data) > ALWAYS_FITS:  # The size is checked now, so that the hooks see the failure.
                 plan.broker.store.check_size(len(data))
     except EncodeError as error:
-        return fail(attempt, error)
-    if not plan.hooks.idle_on_success:
-        attempt.after_function = True
-        # Pipelines and callbacks pass the value on, perhaps to an actor that takes only plain JSON.
-        passed = values.decode(data) if data and plan.signature else value
-        plan.hooks.emit(plan.hooks.after_success, attempt, result=passed)
-        if attempt.broken:
-            attempt.outbox = None
-            attempt.stuff_exception(attempt.broken)
-            return _settle(attempt, attempt.broken)
-        return _settle(attempt, None, data)
-    if attempt.retry or attempt.outbox or attempt.settled:
-        return _settle(attempt, None, data)
-    attempt.blobs = [pack(("succeeded", attempt.entry.attempts + 1, None, data))]  # a `Result`
-    return None
+        return after_error(attempt, error)
+
+    if plan.hooks.idle_on_success:
+        if attempt.outbox is None and attempt.settled is None:
+            # The fast path: a plain success. No message is made and no hook is called, the `Result` is packed from a
+            # tuple, and `reports.py` puts many such endings in one report.
+            return Ending("succeeded", pack(("succeeded", attempt.entry.attempts + 1, None, data)), True)
+        return _counted(attempt, None, data)
+
+    # Pipelines and callbacks pass the value on, perhaps to an actor that takes only plain JSON.
+    passed = values.decode(data) if data and plan.is_paceq_job else value
+    plan.hooks.emit(plan.hooks.after_success, attempt.message, result=passed)
+    if (outbox := attempt.outbox) and (unsent := outbox.error):
+        outbox.sends.clear()
+        attempt.message.stuff_exception(unsent)
+        return _counted(attempt, unsent)
+    return _counted(attempt, None, data)
 
 
-def fail(attempt: Attempt, error: BaseException) -> None:
-    hooks = attempt.plan.hooks
-    attempt.after_function = True
+def after_error(attempt: Attempt, error: BaseException) -> Ending:
+    """Return the ending of a job whose function raised, or was kept from running by this error."""
     if isinstance(error, SkipMessage):
-        if attempt.failed:
-            attempt.stuff_exception(error)
-        if isinstance(error, Declined):
-            hooks.emit(hooks.after_no_attempt, attempt, result=None)
-        else:
-            hooks.emit(hooks.after_skip, attempt)
-        return _settle(attempt, error if attempt.failed else None, b"null" if attempt.plan.stores else None)
-
-    attempt.overloaded = refusals.status_of(error) == 503
+        return _skipped(attempt, error)
+    error = _explain_timeout(attempt, error)
+    overloaded = refusals.status_of(error) == 503
     kind, error, refusal = interpret(error, attempt.plan, attempt.entry.attempts, attempt.stopping)
-    no_attempt = kind in ("stopped", "throttled")
+    counts = kind in ("ordinary", "final")
     if kind == "final":
-        attempt.fail()
-    attempt.stuff_exception(error)
-    trace = error.__traceback__
-    try:
-        raise error  # hooks read the traceback from `sys.exc_info()`
-    except BaseException:
-        error.__traceback__ = trace
-        if no_attempt:
-            put_back = PutBack(type(error).__name__)
-            put_back.__cause__ = error
-            hooks.emit(hooks.after_no_attempt, attempt, exception=put_back)
-        else:
-            hooks.emit(hooks.after_last_error if attempt.failed else hooks.after_error, attempt, exception=error)
+        attempt.message.fail()
+    _emit_error(attempt, error, counts)
 
-    if not no_attempt:
-        return _settle(attempt, error)
-    if refusal is not None:
-        report = _report(attempt, "throttled")
-        report.retry_after = float(refusal.retry_after) if is_amount(refusal.retry_after) else None
-        report.limit = getattr(refusal.limit, "name", None)
-        return None
-    return hand_back(attempt)
-
-
-def hand_back(attempt: Attempt) -> None:
-    """End an attempt that does not count: it never started, or was stopped from outside."""
-    if attempt.stopping is Cancelled:
-        _conclude(attempt, "cancelled", Error(CANCELLED, "cancelled before it finished"))
+    if counts:
+        ending = _counted(attempt, error)
+    elif refusal is not None and not attempt.stopping:
+        delay = float(refusal.retry_after) if is_amount(refusal.retry_after) else None
+        ending = Ending("throttled", delay=delay, limit=getattr(refusal.limit, "name", None))
     else:
-        _report(attempt, "returned")
+        ending = handed_back(attempt)
+    ending.error, ending.overloaded = error, overloaded
+    return ending
 
 
-def reject(attempt: Attempt, error: BaseException) -> None:
-    """Fail a job that cannot even be given to the middleware."""
+def handed_back(attempt: Attempt) -> Ending:
+    """Return the ending of an attempt that does not count, because it never started or was stopped from outside."""
+    if attempt.stopping is Cancelled:
+        return _finished(attempt, "cancelled", Error(CANCELLED, "cancelled before it finished"))
+    return Ending("returned")
+
+
+def rejected(attempt: Attempt, error: BaseException) -> Ending:
+    """Return the ending of a job that fails without the middleware, and so with no retry and no follow-ups."""
     described = describe(error)
     log.error("Job %s cannot be run: %s", attempt.id, described)
-    attempt.outbox, attempt.error_type = None, described.type
-    _conclude(attempt, "failed", described)
+    ending = _finished(attempt, "failed", described)
+    ending.error, ending.error_type = error, described.type
+    return ending
 
 
-def move(attempt: Attempt) -> None:
-    """Send a job to the lane of the limits that its producer did not know."""
-    plan, header = attempt.plan, attempt.plan.header
-    keys, costs = plan.policy.weigh((attempt.args, attempt.kwargs), attempt.noted)
-    queue = attempt.claim.route.queue
-    route = plan.policy.batch_route(queue, header.name, header.limits) if header else plan.policy.route(queue)
-    report = _report(attempt, "moved", pack(msgspec.structs.replace(attempt.entry, costs=costs)))
-    # A job sent under an alias keeps it: the store counts unfinished jobs by that name.
-    report.route, report.keys = msgspec.structs.replace(route, actor=attempt.claim.route.actor), keys
-    if not header and (priority := attempt.options.get("priority")) is not None:
-        report.route.priority = priority
+def moved(attempt: Attempt) -> Ending:
+    """Return the ending that sends a job to the lane of the limits that its producer did not know."""
+    policy, header, old = attempt.plan.policy, attempt.plan.header, attempt.claim.route
+    keys, costs = policy.weigh((attempt.args, attempt.kwargs), attempt.notes)
+    route = policy.batch_route(old.queue, header.name, header.limits) if header else policy.route(old.queue)
+    # A job that was sent under an alias keeps it, because the store counts unfinished jobs by that name.
+    route = msgspec.structs.replace(route, actor=old.actor)
+    if not header and (priority := attempt.message.options.get("priority")) is not None:
+        route.priority = priority
+    return Ending("moved", pack(msgspec.structs.replace(attempt.entry, costs=costs)), route=route, keys=keys)
 
 
 def describe(error: BaseException) -> Error:
+    """Return an exception in the form that is stored. It copes with one whose own methods raise."""
     trace = error.__traceback__
-    while trace and trace.tb_frame.f_code.co_filename.startswith(_HERE):
+    while trace and trace.tb_frame.f_code.co_filename.startswith(_WORKER_SOURCE):
         trace = trace.tb_next
     try:
         message, text = str(error), "".join(traceback.format_exception(type(error), error, trace, limit=-30))
     except BaseException:
         message, text = "(its message cannot be shown)", ""
     name = type(error).__name__
-    if name == CANCELLED:  # which says that paceq stopped the job
+    if name == CANCELLED:  # The bare name is kept for jobs that paceq cancelled.
         name = f"{type(error).__module__}.{name}"
     return Error(*map(values.encodable, (name, message[:_LONGEST_TEXT], text[-_LONGEST_TEXT:])))
 
 
-def _settle(attempt: Attempt, error: BaseException | None, data: bytes | None = None) -> None:
-    """Ack or nack an attempt that counts."""
-    hooks = attempt.plan.hooks
-    if attempt.failed or (error is not None and not attempt.retry):
-        attempt.fail()
-        hooks.emit(hooks.nack, attempt)
-        described = Error("Failed", "a middleware failed it") if error is None else describe(error)
-        _conclude(attempt, "failed", described)
-    else:
-        hooks.emit(hooks.ack, attempt)
-        if attempt.retry:
-            payload, delay = attempt.retry
-            # A message that was put back without failing, by itself or by a middleware, has used no retry.
-            attempts = attempt.entry.attempts + (error is not None)
-            entry = msgspec.structs.replace(attempt.entry, attempts=attempts, refused=0, payload=payload)
-            _report(attempt, "retry", pack(entry)).delay = delay
+def _explain_timeout(attempt: Attempt, error: BaseException) -> BaseException:
+    """Replace the interrupt of a timeout, which has no text, by an error that says what took too long."""
+    if attempt.stopping is TimeLimitExceeded and isinstance(error, TimeLimitExceeded | asyncio.CancelledError):
+        ran = f"it ran for more than its timeout of {attempt.plan.timeout:g} s"
+        overdue = TimeLimitExceeded(ran if attempt.started else "its setup did not end in time")
+        return overdue.with_traceback(error.__traceback__)
+    return error
+
+
+def _emit_error(attempt: Attempt, error: BaseException, counts: bool) -> None:
+    """Call the hooks after an error. They are told of an attempt that does not count by a `PutBack`."""
+    hooks, message, trace = attempt.plan.hooks, attempt.message, error.__traceback__
+    message.stuff_exception(error)
+    try:
+        raise error  # Hooks read the traceback from `sys.exc_info()`.
+    except BaseException:
+        error.__traceback__ = trace
+        if counts:
+            hooks.emit(hooks.after_last_error if message.failed else hooks.after_error, message, exception=error)
         else:
-            _conclude(attempt, "succeeded", None, data)
+            put_back = PutBack(type(error).__name__)
+            put_back.__cause__ = error
+            hooks.emit(hooks.after_no_attempt, message, exception=put_back)
+
+
+def _skipped(attempt: Attempt, error: SkipMessage) -> Ending:
+    """A job that was skipped succeeds with the value None, unless its message was also failed."""
+    hooks, message = attempt.plan.hooks, attempt.message
+    if message.failed:
+        message.stuff_exception(error)
+    if isinstance(error, Declined):
+        hooks.emit(hooks.after_no_attempt, message, result=None)
+    else:
+        hooks.emit(hooks.after_skip, message)
+    return _counted(attempt, error if message.failed else None, b"null" if attempt.plan.stores else None)
+
+
+def _counted(attempt: Attempt, error: BaseException | None, data: bytes | None = None) -> Ending:
+    """Ack or nack the message of an attempt that counts, and return its ending. `data` is its encoded value."""
+    hooks, message = attempt.plan.hooks, attempt.message
+    outbox = attempt.outbox = attempt.outbox or Outbox()
+    if message.failed or (error is not None and outbox.retry_payload is None):
+        message.fail()
+        hooks.emit(hooks.nack, message)
+        described = Error("Failed", "a middleware failed it") if error is None else describe(error)
+        ending = _finished(attempt, "failed", described)
+    else:
+        hooks.emit(hooks.ack, message)
+        if outbox.retry_payload is None:
+            ending = _finished(attempt, "succeeded", None, data)
+        else:
+            # A message that was enqueued again without failing, by itself or by a middleware, has used no retry.
+            attempts = attempt.entry.attempts + (error is not None)
+            entry = msgspec.structs.replace(attempt.entry, attempts=attempts, refused=0, payload=outbox.retry_payload)
+            ending = Ending("retry", pack(entry), delay=outbox.retry_delay)
+    ending.sends = tuple(outbox.sends)
     if error is not None:
-        attempt.error_type = type(error).__name__
+        ending.error, ending.error_type = error, type(error).__name__
         _log(attempt, error)
         if attempt.plan.header and not isinstance(error, Retry | RateLimitExceeded):
-            _tell_batch(attempt, error)
+            ending.batch_error = _for_batch(attempt, error)
+    return ending
 
 
-def _tell_batch(attempt: Attempt, error: BaseException) -> None:
-    """The store counts a batch's errors by type, and keeps the first traceback. Those are slow to format."""
-    assert attempt.ending
+def _finished(attempt: Attempt, state: State, error: Error | None, data: bytes | None = None) -> Ending:
+    attempts = attempt.entry.attempts + (state != "cancelled" or attempt.started > 0)
+    return Ending(state, pack(Result(state, attempts, error, data)))
+
+
+def _for_batch(attempt: Attempt, error: BaseException) -> Error:
+    """The store counts a batch's errors by type, and keeps only the first traceback.
+
+    Tracebacks are slow to format, so at most one per second is sent. The other errors give only their type.
+    """
     plan, now = attempt.plan, time.monotonic()
-    attempt.ending.error = describe(error) if now > plan.described + 1 else Error(type(error).__name__, "")
-    if attempt.ending.error.traceback:
-        plan.described = now
+    described = describe(error) if now > plan.traceback_sent + 1 else Error(type(error).__name__, "")
+    if described.traceback:
+        plan.traceback_sent = now
+    return described
 
 
 def _log(attempt: Attempt, error: BaseException) -> None:
-    throws = attempt.plan.policy.actor.options.get("throws") or ()
+    throws, failed = attempt.plan.policy.actor.options.get("throws") or (), attempt.message.failed
     expected = isinstance(error, (Retry, RateLimitExceeded, SkipMessage, throws))
-    # An item's failure goes to whoever collects its batch; a single job may have nobody watching.
-    level = logging.INFO if expected or attempt.plan.header else logging.ERROR if attempt.failed else logging.WARNING
+    # An item's failure goes to whoever collects its batch, while a single job may have nobody watching.
+    level = logging.INFO if expected or attempt.plan.header else logging.ERROR if failed else logging.WARNING
     if log.isEnabledFor(level):
-        then = "" if attempt.failed else "; it will be retried"
-        summary = f"Job {attempt.claim.route.actor} {attempt.id} failed on attempt {attempt.attempt}{then}"
-        log.log(level, "%s: %s", summary, describe(error), exc_info=error if attempt.failed and not expected else None)
-
-
-def _conclude(attempt: Attempt, state: State, error: Error | None, data: bytes | None = None) -> None:
-    attempts = attempt.entry.attempts + (state != "cancelled" or attempt.started > 0)
-    report = _report(attempt, state, pack(Result(state, attempts, error, data)))
-    if state == "succeeded":
-        report.keep = attempt.plan.keep
-
-
-def _report(attempt: Attempt, ending: Ending, *blobs: bytes) -> Report:
-    claim = attempt.claim
-    report = Report(claim.grant.lane, [attempt.entry.id], ending, len(blobs), settled=attempt.settled)
-    report.permit = claim.permit(attempt.place)
-    report.unused = claim.grant.starts is not None and not attempt.started
-    outbox = attempt.outbox if ending in ("succeeded", "failed", "retry") else None
-    report.sends = [send for send, _ in outbox] if outbox else None
-    attempt.ending, attempt.blobs = report, [*blobs, *(entry for _, entry in outbox or ())]
-    attempt.ended = attempt.ended or time.monotonic()
-    return report
+        then = "" if failed else "; it will be retried"
+        summary = f"Job {attempt.claim.route.actor} {attempt.id} failed on attempt {attempt.number}{then}"
+        log.log(level, "%s: %s", summary, describe(error), exc_info=error if failed and not expected else None)

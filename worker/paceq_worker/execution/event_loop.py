@@ -1,7 +1,6 @@
 """The one event loop on which a process runs its async jobs."""
 
 import asyncio
-import logging
 import os
 import threading
 from collections.abc import Coroutine
@@ -13,28 +12,18 @@ from dramatiq.asyncio import EventLoopThread, get_event_loop_thread, set_event_l
 from dramatiq.middleware import Interrupt
 
 from paceq.context import INTERRUPTIBLE
+from paceq_worker.dramatiq_compat import LastingLoopThread
 
-_lock = threading.Lock()
+_lock = threading.Lock()  # It keeps two threads from each starting a loop.
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class _LoopThread(EventLoopThread):
-    def run(self) -> None:
-        while True:
-            try:
-                return self.loop.run_forever()
-            except (SystemExit, KeyboardInterrupt):
-                self.logger.exception("A task that a job started tried to end the process.")
-
-
 def loop_thread() -> EventLoopThread:
-    """That of Dramatiq's `AsyncIO` middleware if it is installed; else one that lasts as long as the process."""
+    """Return the thread of Dramatiq's `AsyncIO` middleware, or without that, one that lasts as long as the process."""
     with _lock:
         thread = get_event_loop_thread()
         if thread is None or not thread.is_alive():
-            thread = _LoopThread(logging.getLogger("paceq.worker.loop"))
-            thread.logger.setLevel(logging.WARNING)
-            thread.daemon = True
+            thread = LastingLoopThread()
             thread.start()
             set_event_loop_thread(thread)
         return thread
@@ -46,16 +35,16 @@ def run_on_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
     Dramatiq's `run_coroutine` gives up on it after a second, which would free the slot of a job that still runs.
     """
     loop = loop_thread().loop
-    ended: SimpleQueue[object] = SimpleQueue()  # not an Event: an interrupt could leave its lock held
+    ended: SimpleQueue[object] = SimpleQueue()  # An interrupt could leave the lock of an `Event` held.
     task: asyncio.Task[None] | None = None
     value: Any = None
-    error: BaseException | None = asyncio.CancelledError()  # unless it gets to its end
+    error: BaseException | None = asyncio.CancelledError()  # This stands if the task never gets to run.
 
     async def run() -> None:
         nonlocal value, error
         try:
             value, error = await coroutine, None
-        except BaseException as raised:  # a SystemExit would stop the loop
+        except BaseException as raised:  # A `SystemExit` that left the task would stop the loop.
             error = raised
 
     def begin() -> None:
@@ -65,7 +54,7 @@ def run_on_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
             task.add_done_callback(ended.put)
 
     def cancel() -> None:
-        begin()  # the interrupt may have come first
+        begin()  # The interrupt may have come before the task was asked for.
         assert task
         task.cancel()
 

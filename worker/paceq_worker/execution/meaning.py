@@ -80,7 +80,7 @@ def _read(error: BaseException, plan: Plan, retries: int) -> tuple[BaseException
                 return member, member
 
     # Plain Dramatiq actors keep their own retry rules.
-    inferred = refusals.classify(error) if plan.signature else None
+    inferred = refusals.classify(error) if plan.is_paceq_job else None
     if inferred is None:
         return error, error
     default = next((each.retry_when for each in plan.broker.middleware if isinstance(each, Retries)), None)

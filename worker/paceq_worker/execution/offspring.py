@@ -1,4 +1,6 @@
-"""What an attempt has started beside itself, so that none of it runs on in the next job's slot.
+"""The programs and calls on other threads that an attempt has started, which must end with it if it is stopped.
+
+Otherwise they would run on while the next job has the slot, and a limit on concurrency would be exceeded.
 
 Python keeps no record of who started a program or a call on a thread. So `track` wraps the standard library's ways to
 start one, and the wrappers note it on the attempt that is running in the caller's context. Outside a job, in a `setup`
@@ -26,27 +28,28 @@ from paceq.context import PROGRAM_MARK, Context, running
 from paceq_worker.execution import programs
 from paceq_worker.execution.programs import Program
 
-_LOOKUPS = (socket.getaddrinfo, socket.getnameinfo)  # the loop's own use of threads, which does none of a job's work
+_LOOKUPS = (socket.getaddrinfo, socket.getnameinfo)  # The loop runs these on threads, but they are not a job's work.
 
 
 class Offspring:
     """The programs of one attempt, and its calls on other threads."""
 
     def __init__(self) -> None:
-        self.is_closed = False  # the attempt was stopped, and its function has ended
-        self._programs: list[Program] = []
-        self._doomed: list[Program] = []
-        self._calls: set[object] = set()
-        self._ending = threading.Lock()
+        self.is_closed = False  # The attempt was stopped and its function has ended, so no more calls may begin.
+        self._programs: list[Program] = []  # Every program that it has started.
+        self._doomed: list[Program] = []  # Those from before it was told to stop, until `end_doomed` takes them.
+        self._calls: set[object] = set()  # A token for each call that is running on another thread.
+        self._ending = threading.Lock()  # It keeps a program from getting a second SIGTERM while it cleans up.
 
     def new_program(self) -> Program:
-        """Call it before the program starts, as an interrupt may come at any moment after."""
+        """Note a program. Call this before starting it, since an interrupt may come at any moment afterwards."""
         self._programs.append(program := Program())
         return program
 
     def call(self, job: Context, function: Callable[..., Any], *args: Any) -> Any:
         """Run one of the job's calls, on a thread of an executor."""
-        self._calls.add(token := object())  # before the check, while `end` closes before it looks at the calls
+        # This adds its token and then reads `is_closed`, and `end` does the reverse. So one of them sees the other.
+        self._calls.add(token := object())
         try:
             if self.is_closed:
                 raise CancelledError
@@ -56,19 +59,19 @@ class Offspring:
             self._calls.remove(token)
 
     def doom(self) -> None:
-        """The attempt is told to stop. Programs that it starts from now on are its clean-up, and may finish."""
+        """Mark the programs so far to be ended. Any that the stopped job starts later are its clean-up, and may run."""
         self._doomed = self._programs.copy()
 
     def end_doomed(self) -> threading.Thread | None:
-        """Begin to end the doomed programs, once. A function that waits for one cannot see its interrupt till then."""
+        """Begin to end the marked programs, once. A function that waits for one sees its interrupt only afterwards."""
         doomed, self._doomed = self._doomed, []
         return _in_background(self._end_programs, doomed) if doomed else None
 
     def end(self) -> None:
-        """After a stopped function: end every program, and return when they and the calls have really gone."""
+        """End every program of a stopped function, and return when they and its calls have really gone."""
         self.is_closed = True
         while True:
-            had_calls = bool(self._calls)  # a call can start more programs
+            had_calls = bool(self._calls)  # A call can start more programs, so it takes another round.
             left = self._end_programs(self._programs.copy())
             while any(map(programs.is_alive, left)):
                 time.sleep(0.01)
@@ -79,13 +82,14 @@ class Offspring:
                 time.sleep(0.01)
 
     async def aend(self) -> None:
+        """Do as `end` does, without blocking the event loop."""
         thread = _in_background(self.end)
         while thread.is_alive():
-            with suppress(asyncio.CancelledError):  # the job's own cancel may arrive only now
+            with suppress(asyncio.CancelledError):  # The cancel that stops the job may arrive only now.
                 await asyncio.sleep(0.01)
 
     def _end_programs(self, chosen: list[Program]) -> list[Any]:
-        with self._ending:  # one at a time, so that no program gets a second SIGTERM while it cleans up
+        with self._ending:
             return programs.end(chosen)
 
 
@@ -95,16 +99,16 @@ def _in_background(function: Callable[..., object], *args: Any) -> threading.Thr
     return thread
 
 
-def _of(job: Context) -> Offspring:
-    """It is made on first need, so that other jobs pay nothing."""
-    offspring: Offspring = vars(job).setdefault("offspring", Offspring())
+def _of(job: Any) -> Offspring:
+    """Return the offspring of the running job, which in a worker is a `JobContext`."""
+    offspring: Offspring = job.offspring
     return offspring
 
 
 def _environment() -> dict[bytes, bytes]:
-    """What a program inherits. Unlike `os.environ`, it has what `os.putenv` and C libraries have set."""
+    """Return what a program inherits. Unlike `os.environ`, it has what `os.putenv` and C libraries have set."""
     table: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc(), "environ")
-    entries = list(itertools.takewhile(bool, table))  # in one step, so that no other thread changes it meanwhile
+    entries = list(itertools.takewhile(bool, table))  # This is one step, so no other thread changes it meanwhile.
     return {name: value for name, _, value in (entry.partition(b"=") for entry in entries) if name}
 
 
@@ -117,7 +121,7 @@ def _popen(original: Callable[..., None], popen: subprocess.Popen[Any], /, *args
     if (job := running.get()) is None:
         return original(popen, *args, **options)
     program = _of(job).new_program()
-    if len(args) <= 10:  # else `env` is among them, and the program goes unmarked
+    if len(args) <= 10:  # With more, `env` is among the positional arguments, and the program goes unmarked.
         given = _environment() if options.get("env") is None else options["env"]
         others = {name: given[name] for name in given if os.fsdecode(name) != PROGRAM_MARK}
         options["env"] = others | {PROGRAM_MARK: program.mark}
@@ -127,7 +131,7 @@ def _popen(original: Callable[..., None], popen: subprocess.Popen[Any], /, *args
 
 def _system(original: Callable[..., int], /, command: Any) -> int:
     if job := running.get():
-        # The shell's id is never told, so it starts itself again with the mark.
+        # `os.system` does not tell the shell's process id, so the shell starts itself again with the mark.
         mark = _of(job).new_program().mark
         command = f"{PROGRAM_MARK}={mark} exec /bin/sh -c {shlex.quote(os.fsdecode(command))} sh"
     return original(command)
@@ -152,10 +156,10 @@ def _run_in_executor(original: Callable[..., Any], loop: Any, /, executor: Any, 
 @functools.cache
 def track() -> None:
     """Install the wrappers, unless this process has them already."""
-    _wrap(subprocess.Popen, "__init__", _popen)  # asyncio's subprocesses and `os.popen` use it too
+    _wrap(subprocess.Popen, "__init__", _popen)  # This covers asyncio's subprocesses and `os.popen` too.
     _wrap(os, "system", _system)
     _wrap(BaseProcess, "start", _start)
-    _wrap(asyncio.BaseEventLoop, "run_in_executor", _run_in_executor)  # and so `asyncio.to_thread`
+    _wrap(asyncio.BaseEventLoop, "run_in_executor", _run_in_executor)  # This covers `asyncio.to_thread` too.
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -1,40 +1,31 @@
-"""How the jobs of one actor, or of one batch, are run: worked out once, and not for each of them."""
+"""How to run the jobs of one actor, or of one batch.
+
+A job's timeout, hooks and handling of results depend on its actor's options, its message's options and the broker's
+middleware. A `Plan` works all that out once, so that each job only reads attributes.
+"""
 
 import copy
-import inspect
 import math
-from collections.abc import Callable
 from typing import Any, TypeVar
 
-from dramatiq import Actor
 from dramatiq.middleware import ShutdownNotifications, TimeLimit
 from dramatiq.results import Results
 
 from paceq.broker import Broker
 from paceq.errors import InvalidInput
 from paceq.options.policy import DAY, Policy
-from paceq.results import ResultBackend
+from paceq.result_backend import ResultBackend
 from paceq.store.records import Header, Route
 from paceq.units import is_amount
-from paceq_worker.execution.hooks import WAKING_OPTIONS, Hooks
+from paceq_worker.dramatiq_compat import function_of
+from paceq_worker.execution.hooks import HOOK_OPTIONS, Hooks
 
 M = TypeVar("M")
 
-_TIME_LIMIT = 600_000
-_REMEMBERED = 60  # a job that keeps no result is known for this long, so that a repeated send adds nothing
-_LONGEST = 36500 * DAY  # stands for "for ever", which Redis does not take as a TTL
-_OPTIONS = ("time_limit", "notify_shutdown", "store_results", "result_ttl")
-
-
-def _function_of(actor: Actor[Any, Any]) -> tuple[Callable[..., Any], bool]:
-    """What to call, and whether it is to be awaited."""
-    if type(actor).__call__ is not Actor.__call__:
-        return actor, inspect.iscoroutinefunction(actor.fn)
-    function = actor.fn
-    # Dramatiq wraps a coroutine function in one that blocks a thread.
-    if getattr(getattr(function, "__code__", None), "co_qualname", "").startswith("async_to_sync."):
-        return function.__wrapped__, True  # type: ignore[attr-defined]
-    return function, any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+_TIME_LIMIT = 600_000  # Milliseconds for a `paceq.job`, if neither it nor a `TimeLimit` middleware gives a limit.
+_REMEMBERED = 60  # Seconds for which a job that keeps no result stays known, so that a repeated send adds nothing.
+_LONGEST = 36500 * DAY  # It stands for "for ever", which Redis does not take as a time to live.
+_OPTIONS = ("time_limit", "notify_shutdown", "store_results", "result_ttl")  # A message's values change the plan.
 
 
 def _installed(broker: Broker, kind: type[M]) -> M | None:
@@ -42,23 +33,32 @@ def _installed(broker: Broker, kind: type[M]) -> M | None:
 
 
 class Plan:
-    """It is made on the lease's thread, so a bad option does not raise: it is a `fault`, which fails each job."""
+    """A plan is made on the lease's thread, where an error would harm other jobs. So a bad option becomes a `fault`."""
 
-    fault: str | None = None
-    described = -math.inf  # when the store was last sent the traceback of an item's error; monotonic
+    timeout: float  # Seconds for which the function may run. It is infinite if there is no limit.
+    stops_at_shutdown: bool  # The job asked to be interrupted as soon as a shutdown begins.
+    stores: bool  # Its value is kept with its outcome.
+    keep: float | None  # Seconds for which a success is kept. It is None for an item, which stays with its batch.
+    hooks: Hooks
+    fault: str | None = None  # What is wrong with the options, which fails each job. None means nothing is.
+    traceback_sent = -math.inf  # The monotonic time at which the store was last sent the traceback of an item.
 
     def __init__(self, broker: Broker, policy: Policy, header: Header | None = None) -> None:
-        self.broker, self.policy, self.header, self.signature = broker, policy, header, policy.signature
+        self.broker, self.policy = broker, policy
+        self.header = header  # What the items of the batch share. It is None for single jobs.
+        self.signature = policy.signature  # It restores the types of arguments. A plain actor has none.
+        # A `paceq.job` has paceq's rules for values, HTTP errors and defaults. A plain actor keeps Dramatiq's.
+        self.is_paceq_job = policy.signature is not None
         self._apply(header.options if header else {})
-        self.function, self.is_async = _function_of(policy.actor)
-        self.on_loop = self.is_async and not self.hooks.unsafe_on_loop()
-        self.setup = policy.actor.options.get("setup")
-        self.has_params = header is not None and header.params != b"{}"
-        self._variants: dict[tuple[object, ...], Plan] = {}  # shared with each of them
+        self.function, self.is_async = function_of(policy.actor)
+        self.on_loop = self.is_async and not self.hooks.unsafe_on_loop()  # It runs as a task, and takes no thread.
+        self.setup = policy.actor.options.get("setup")  # The option `setup`, or None.
+        self.has_params = header is not None and header.params != b"{}"  # The batch gives each item keyword arguments.
+        self._variants: dict[tuple[object, ...], Plan] = {}  # The plans from `with_options`, which share this cache.
 
     def with_options(self, given: dict[str, Any]) -> "Plan":
-        """The plan for a job whose message has these options."""
-        key = (*[repr(given.get(name)) for name in _OPTIONS], *[not given.get(name) for name in WAKING_OPTIONS])
+        """Return the plan for a job whose message has these options."""
+        key = (*[repr(given.get(name)) for name in _OPTIONS], *[not given.get(name) for name in HOOK_OPTIONS])
         plan = self._variants.get(key)
         if plan is None:
             plan = copy.copy(self)
@@ -70,10 +70,10 @@ class Plan:
         return plan
 
     def _apply(self, given: dict[str, Any]) -> None:
-        broker, is_job = self.broker, self.signature is not None
+        broker, is_job = self.broker, self.is_paceq_job
         options = self.policy.actor.options | {name: value for name, value in given.items() if value is not None}
-        # As in Dramatiq, an empty one of these on a message leaves the actor's in force.
-        options |= {name: True for name in WAKING_OPTIONS if self.policy.actor.options.get(name)}
+        # As in Dramatiq, a message cannot switch off one of these options of its actor by giving an empty value.
+        options |= {name: True for name in HOOK_OPTIONS if self.policy.actor.options.get(name)}
 
         limiter, notifier = _installed(broker, TimeLimit), _installed(broker, ShutdownNotifications)
         default = limiter.time_limit if limiter else _TIME_LIMIT if is_job else None
@@ -89,13 +89,13 @@ class Plan:
         stays = self._seconds("result_ttl", options.get("result_ttl") or usual)
         stays = stays or (DAY if is_job else 600 if self.stores else _REMEMBERED)
         self.keep: float | None = None if self.header else min(self.policy.keep or stays, _LONGEST)
-        # `Results` would only warn that a value is discarded, which a job's is not.
+        # If paceq stores a value that `Results` was not asked to, that middleware would warn that it is discarded.
         self.hooks = Hooks(broker, options, ignored=(Results,) if self.stores and not asked else ())
 
     def _seconds(self, option: str, milliseconds: Any) -> float | None:
         if not milliseconds:
             return None
-        if not (is_amount(milliseconds) or milliseconds in (math.inf, "Infinity")):  # as JSON has it
+        if not (is_amount(milliseconds) or milliseconds in (math.inf, "Infinity")):  # JSON makes it text.
             self.fault = f"{option}={milliseconds!r} is not a number of milliseconds"
             return None
         return float(milliseconds) / 1000

@@ -17,17 +17,19 @@ import psutil  # type: ignore[import-untyped]
 
 from paceq.context import PROGRAM_MARK
 
-GRACE = 0.5  # seconds between SIGTERM and SIGKILL
+GRACE = 0.5  # Seconds between SIGTERM and SIGKILL.
 
-Identity = tuple[int, float]  # a process's id and start time, since ids are reused
+Identity = tuple[int, float]  # A process's id and start time, since an id alone can be reused.
 
 
 class Program:
+    """A program that a job has started, or is about to."""
+
     __slots__ = ("identity", "mark")
 
     def __init__(self) -> None:
-        self.mark = secrets.token_hex(8)
-        self.identity: Identity | None = None
+        self.mark = secrets.token_hex(8)  # The value of `PROGRAM_MARK` in its environment.
+        self.identity: Identity | None = None  # It is None until the process is known, which it may never be.
 
     def started_as(self, pid: int) -> None:
         with suppress(psutil.Error):
@@ -35,7 +37,7 @@ class Program:
 
 
 class _Census:
-    """The processes that began since this one did, at one moment."""
+    """A snapshot of the processes that are younger than this one, indexed by parent and by mark."""
 
     def __init__(self) -> None:
         self.time = time.monotonic()
@@ -44,7 +46,7 @@ class _Census:
         self._marked: dict[str | None, list[Identity]] = defaultdict(list)
         since = psutil.Process().create_time()
         for pid in psutil.pids():
-            with suppress(psutil.Error, OSError):  # it has ended, or is another user's
+            with suppress(psutil.Error, OSError):  # It has ended, or belongs to another user.
                 process = psutil.Process(pid)
                 if process.create_time() >= since:
                     identity = pid, process.create_time()
@@ -70,7 +72,7 @@ _latest: _Census | None = None
 
 
 def _census() -> _Census:
-    """Return one that began after this call did. A cancel can stop many jobs at once, and they then share it."""
+    """Return a census begun after this call was. A cancel can stop many jobs at once, and they then share it."""
     global _latest
     asked = time.monotonic()
     with _counting:
@@ -93,7 +95,7 @@ def end(programs: list[Program]) -> list[psutil.Process]:
     while (found := _census().find(programs, found)).keys() - killed.keys():
         _send(signal.SIGKILL, found)
         killed |= found
-        if time.monotonic() > deadline + GRACE:  # one that may not be signalled can go on starting others
+        if time.monotonic() > deadline + GRACE:  # One that we may not signal could start others for ever.
             break
     return list(killed.values())
 
@@ -105,7 +107,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def _send(number: int, processes: dict[Identity, psutil.Process]) -> None:
-    # Oldest first, or a shell would see its command die and start the next one.
+    # The oldest goes first, or a shell would see its command die and start the next one.
     for process in sorted(processes.values(), key=lambda each: (each.create_time(), each.pid)):
         with suppress(psutil.Error):
             process.send_signal(number)

@@ -1,4 +1,8 @@
-"""The job option `setup`: context managers that are entered once a worker, on first need."""
+"""The job option `setup`: a context manager that is entered once per worker, by the first job that needs it.
+
+Sync and async jobs can use either kind of manager. A sync one is entered on a thread, and an async one in a task that
+stays on the event loop until the worker stops. Context variables that a setup sets are set for each job that uses it.
+"""
 
 import asyncio
 import logging
@@ -16,9 +20,11 @@ log = logging.getLogger("paceq.worker")
 
 
 class _Entered(NamedTuple):
-    setup: Any  # kept alive, or a later setup could be given its id
-    resource: Any
-    variables: Variables  # the context variables that it set
+    """A setup that has been entered."""
+
+    setup: Any  # The option's value. It is kept alive, or a later setup could be given its id.
+    resource: Any  # What entering it gave.
+    variables: Variables  # The context variables that it set.
 
     def use(self) -> Any:
         for name, value in self.variables:
@@ -27,10 +33,12 @@ class _Entered(NamedTuple):
 
 
 class Resources:
+    """The setups of one worker. They are keyed by `id`, since the value of the option need not be hashable."""
+
     def __init__(self) -> None:
-        self.entered: dict[int, _Entered] = {}  # by the id of the option's value, which need not be hashable
-        self._locks: dict[int, threading.Lock] = {}
-        self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.entered: dict[int, _Entered] = {}
+        self._locks: dict[int, threading.Lock] = {}  # A thread holds one while it enters that setup.
+        self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # These do the same for tasks.
         self._exits = ExitStack()
 
     def enter(self, setup: Any) -> Any:
@@ -48,8 +56,9 @@ class Resources:
         return self.entered[id(setup)].use()
 
     async def aenter(self, setup: Any) -> Any:
+        """Do as `enter` does, without blocking the event loop."""
         if id(setup) not in self.entered:
-            # One job at a time, or they would fill the loop's executor, which the setup needs to resolve a name.
+            # Jobs take turns, or they would fill the loop's executor, which the setup may need to resolve a name.
             async with self._turns[id(setup)]:
                 if id(setup) not in self.entered:
                     entering = asyncio.ensure_future(asyncio.to_thread(self.enter, setup))
@@ -74,7 +83,7 @@ class Resources:
         except RuntimeError as error:
             if "event loop" not in str(error):
                 raise
-            manager = loop_thread().run_coroutine(make())  # as aiohttp's session must be
+            manager = loop_thread().run_coroutine(make())  # Some, like aiohttp's session, must be made on a loop.
         if hasattr(manager, "__aenter__"):
             resource, on_loop = self._enter_on_loop(manager, exits)
             return _Entered(setup, resource, set_since(before) + on_loop)
@@ -100,7 +109,7 @@ class Resources:
         holder = asyncio.run_coroutine_threadsafe(hold(), thread.loop)
         try:
             boxed = thread.run_coroutine(entered.get())
-        except BaseException:  # the job was told to stop
+        except BaseException:  # The job was told to stop.
             holder.cancel()
             raise
         if boxed is None:
@@ -111,6 +120,7 @@ class Resources:
         return boxed
 
     def close(self) -> None:
+        """Leave every setup, the latest first."""
         try:
             self._exits.close()
         except Exception:

@@ -32,12 +32,12 @@ def for_worker() -> Context:
 
 
 def set_since(before: Context) -> Variables:
-    """The variables that have been set since `before`, less those that must not pass to another thread."""
+    """Return the variables that were set since `before`, less those that must not pass to another thread."""
     shareable = [(name, value) for name, value in copy_context().items() if name.name != _THREAD_LOCAL]
     return [(name, value) for name, value in shareable if name not in before or before[name] is not value]
 
 
 def copy_decimal_settings() -> None:
-    """Programs change these in place, as in `getcontext().prec = 2`, so a copy of the context would share them."""
+    """Give this attempt its own decimal settings. Programs change them in place, as in `getcontext().prec = 2`."""
     if settings := _DECIMAL.get(None):
         _DECIMAL.set(settings.copy())

@@ -7,6 +7,8 @@ from typing import Any
 
 from dramatiq import Broker, Middleware
 
+from paceq.context import current
+
 
 def look_after_django(broker: Broker) -> None:
     """Does nothing, and imports nothing, unless this process has set Django up."""
@@ -38,14 +40,14 @@ class DjangoConnections(Middleware):
                 caches[alias] = caches.create_connection(alias)
 
     def before_process_message(self, broker: Broker, message: Any) -> None:
-        if not message.plan.is_async:
+        if not current().is_async:
             _close_stale()
 
     def after_process_message(self, broker: Broker, message: Any, *, result: Any = None, exception: Any = None) -> None:
         from asgiref.sync import SyncToAsync
         from django.db import Error
 
-        if not message.plan.is_async:
+        if not current().is_async:
             _close_stale()
         elif isinstance(exception, Error):
             # Async jobs share one thread's connection, so closing it is worth disturbing the others only now.

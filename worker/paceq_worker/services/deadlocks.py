@@ -19,6 +19,7 @@ from paceq.store import Store, waiters, waits
 from paceq.store.waiters import Need, Waiter, Waiting
 from paceq.store.waits import Wait
 from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.job_context import attempt_behind
 from paceq_worker.services.standstill import Standstill
 
 log = logging.getLogger("paceq.worker")
@@ -75,8 +76,9 @@ class Deadlocks(threading.Thread):
         """The jobs whose waits have all lasted since the last look. Shorter waits cost the store nothing."""
         current, found = waits.under_way.copy(), defaultdict(list)
         for wait in current:
-            if isinstance(wait.job, Attempt) and wait.job in self._active and not wait.job.stopping:
-                found[wait.job].append(wait)
+            attempt = attempt_behind(wait.job)
+            if attempt and attempt in self._active and not attempt.stopping:
+                found[attempt].append(wait)
         earlier, self._earlier = self._earlier, current
         return {
             attempt: some
@@ -117,7 +119,7 @@ def _describe(attempt: Attempt, some: list[Wait], lanes: dict[str, str]) -> Wait
 
 def _holds(attempt: Attempt) -> set[tuple[str, str | None]]:
     keys = attempt.claim.grant.keys
-    return {(spec.name, keys[i] if keys and spec.keyed else None) for i, spec in enumerate(attempt.limits)}
+    return {(spec.name, keys[i] if keys and spec.keyed else None) for i, spec in enumerate(attempt.claim.route.limits)}
 
 
 def _need(wait: Wait, lanes: dict[str, str]) -> Need:

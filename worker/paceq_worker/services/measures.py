@@ -69,10 +69,10 @@ class _Sums:
     def add(self, attempt: Attempt) -> None:
         """Anything but a plain success at the first attempt."""
         cell, entry = self.cell, attempt.entry
-        if counted := _COUNTED.get(attempt.ending.ending if attempt.ending else "succeeded"):
+        if counted := _COUNTED.get(attempt.ending.kind):
             setattr(cell, counted, getattr(cell, counted) + 1)
-        cell.errors += attempt.error_type is not None
-        cell.timeouts += attempt.error_type == "TimeLimitExceeded"
+        cell.errors += attempt.ending.error_type is not None
+        cell.timeouts += attempt.ending.error_type == "TimeLimitExceeded"
         if not attempt.started:
             return
         self.irregular += 1
@@ -128,7 +128,7 @@ class Measurer:
                         tally.fold()
                     runs, waits, to_store = tally.runs, tally.waits, claim.time - claim.received
                 entry, started = attempt.entry, attempt.started
-                if attempt.ending or entry.attempts or entry.costs or entry.refused:
+                if not attempt.ending.is_plain or entry.attempts or entry.costs or entry.refused:
                     tally.add(attempt)
                 else:
                     runs.append(attempt.ended - started)

@@ -1,0 +1,136 @@
+"""What `paceq.current()` returns in a worker: the job's own view of its attempt."""
+
+# mypy: disable-error-code="override"
+from typing import Any
+
+from dramatiq import Message
+from dramatiq.common import q_name
+
+from paceq.context import Context
+from paceq.errors import InvalidInput
+from paceq.store.records import Send
+from paceq.units import is_amount
+from paceq.values import messages
+from paceq_worker.execution import meaning
+from paceq_worker.execution.attempt import Attempt
+from paceq_worker.execution.message import JobMessage, Outbox
+from paceq_worker.execution.offspring import Offspring
+
+
+class JobContext(Context):
+    """It keeps nothing of its own, and works each answer out when asked. `Context` describes the members."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def id(self) -> str:
+        return self._attempt.id
+
+    @property
+    def batch(self) -> str | None:
+        header = self._attempt.plan.header
+        return header.name if header else self.message.options.get("batch")
+
+    @property
+    def index(self) -> int | None:
+        return int(self._attempt.entry.id) if self._attempt.plan.header else None
+
+    @property
+    def attempt(self) -> int:
+        return self._attempt.number
+
+    @property
+    def cancelled(self) -> bool:
+        return self._attempt.stopping is not None
+
+    @property
+    def resource(self) -> Any:
+        return self._attempt.resource
+
+    def report(self, done: float, total: float | None = None) -> None:
+        if not is_amount(done) or not (total is None or is_amount(total)):
+            raise InvalidInput(f"report({done!r}, {total!r}) takes numbers, 0 or more")
+        self._attempt.progress = float(done), None if total is None else float(total)
+
+    @property
+    def message(self) -> JobMessage:
+        return self._attempt.message
+
+    @property
+    def message_id(self) -> str:
+        return self.message.message_id
+
+    @property
+    def is_async(self) -> bool:
+        return self._attempt.plan.is_async
+
+    @property
+    def started(self) -> float:
+        return self._attempt.started
+
+    @property
+    def offspring(self) -> Offspring:
+        """The record of what the job has started. It is made on first need, in one step, as threads may race here."""
+        offspring: Offspring = vars(self._attempt).setdefault("offspring", Offspring())
+        return offspring
+
+    def will_run_again(self, error: BaseException) -> bool:
+        attempt = self._attempt
+        return meaning.will_run_again(
+            error, attempt.plan, attempt.entry.attempts, attempt.stopping, self.message.options
+        )
+
+    def holds(self, limit: str, key: str | None) -> bool:
+        claim = self._attempt.claim
+        keys = claim.grant.keys
+        return any(
+            spec.name == limit and key == (keys[i] if keys and spec.keyed else None)
+            for i, spec in enumerate(claim.route.limits)
+        )
+
+    def settle(self, limit: str, cost: float) -> bool:
+        attempt = self._attempt
+        if all(spec.name != limit for spec in attempt.claim.route.limits):
+            return False
+        attempt.settled = {**(attempt.settled or {}), limit: cost}
+        return True
+
+    def defer_retry(self, message: Message[Any], delay: float | None) -> bool:
+        attempt, route = self._attempt, self._attempt.claim.route
+        own = self.message_id, route.actor, route.queue
+        if (message.message_id, message.actor_name, q_name(message.queue_name)) != own:
+            return False
+        payload = attempt.entry.payload if attempt.plan.header else self._encode_retry(message)
+        outbox = self._outbox()
+        outbox.retry_payload, outbox.retry_delay = payload, delay
+        return True
+
+    def defer_send(self, message: Message[Any], send: Send | Exception, entry: bytes) -> bool:
+        state = self._attempt.state
+        # A send under this job's own id must wait too, or the store would take it for a repeat of the running job.
+        if state == "ended" or not (state == "ending" or message.message_id == self.id):
+            return False
+        if isinstance(send, Exception):
+            self._outbox().error = send
+        else:
+            send.max_pending = None  # A full backlog could not be reported to the sender, which has ended by then.
+            self._outbox().sends.append((send, entry))
+        return True
+
+    def _encode_retry(self, message: Any) -> bytes:
+        is_paceq_job = self._attempt.plan.is_paceq_job
+        if is_paceq_job and message is self.message:
+            # The function may have changed its arguments in place, so they are read again from the stored job.
+            sent = messages.decode(self._attempt.entry.payload, True)
+            message = message.copy(args=tuple(sent["args"]), kwargs=sent["kwargs"])
+        return messages.encode(message, is_paceq_job)
+
+    def _outbox(self) -> Outbox:
+        self._attempt.outbox = self._attempt.outbox or Outbox()
+        return self._attempt.outbox
+
+
+def attempt_behind(context: Context | None) -> Attempt | None:
+    """Return the attempt that a value of `paceq.context.running` stands for, or None outside a job."""
+    return context._attempt if isinstance(context, JobContext) else None

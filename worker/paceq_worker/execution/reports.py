@@ -1,0 +1,92 @@
+"""What slots tell the lease's thread, and how that thread turns endings into the reports of an exchange."""
+
+from msgspec import Struct
+
+from paceq.store import PAGE
+from paceq.store.outgoing import Outgoing
+from paceq.store.records import Report, Timing
+from paceq_worker.execution.attempt import Attempt
+
+
+class AttemptEnded(Struct):
+    """The attempt has its ending, and its slot is free."""
+
+    attempt: Attempt
+
+
+class AttemptAbandoned(Struct):
+    """The attempt has its ending, but its function ignores the interrupt. It keeps its slot."""
+
+    attempt: Attempt
+
+
+class AbandonedStopped(Struct):
+    """The function of an abandoned attempt has ended, so its slot is free. This can overtake `AttemptAbandoned`."""
+
+    attempt: Attempt
+
+
+Event = AttemptEnded | AttemptAbandoned | AbandonedStopped
+
+
+def add_reports(outgoing: Outgoing, ended: list[Attempt], released: list[Attempt], term: int) -> None:
+    """Report the attempts that `ended`, and then the abandoned ones that have `released` their slots.
+
+    The order matters, since one attempt can be in both lists. Attempts of an earlier `term` of the lease are left out,
+    as their jobs have gone to other workers.
+    """
+    plain: dict[tuple[str, float | None], list[Attempt]] = {}
+    for attempt in ended:
+        if attempt.claim.term != term:
+            continue
+        if attempt.ending.is_plain:
+            plain.setdefault((attempt.claim.grant.lane, attempt.plan.keep), []).append(attempt)
+        else:
+            _add(outgoing, _report(attempt), [attempt])
+            outgoing.blobs += [entry for _, entry in attempt.ending.sends]
+    for (lane, keep), alike in plain.items():
+        for start in range(0, len(alike), PAGE):
+            some = alike[start : start + PAGE]
+            _add(outgoing, Report(lane, [each.entry.id for each in some], "succeeded", len(some), keep), some)
+    for attempt in released:
+        if attempt.claim.term == term:
+            outgoing.reports.append(Report(attempt.claim.grant.lane, [_abandoned_id(attempt)], "released"))
+
+
+def _report(attempt: Attempt) -> Report:
+    claim, ending = attempt.claim, attempt.ending
+    return Report(
+        claim.grant.lane,
+        [attempt.entry.id],
+        ending.kind,
+        blobs=1 if ending.record else 0,
+        keep=attempt.plan.keep if ending.kind == "succeeded" else None,
+        delay=ending.delay if ending.kind == "retry" else None,
+        retry_after=ending.delay if ending.kind == "throttled" else None,
+        limit=ending.limit,
+        route=ending.route,
+        keys=ending.keys,
+        sends=[send for send, _ in ending.sends] or None,
+        abandoned_as=_abandoned_id(attempt) if attempt.abandoned else None,
+        permit=claim.permit(attempt.position),
+        unused=claim.grant.starts is not None and not attempt.started,
+        settled=attempt.settled,
+        error=ending.batch_error,
+    )
+
+
+def _add(outgoing: Outgoing, report: Report, attempts: list[Attempt]) -> None:
+    if any(spec.auto for spec in attempts[0].claim.route.limits):  # An automatic limit learns from the timings.
+        report.runs = [
+            Timing(each.claim.time, each.ended - each.started, each.ending.overloaded)
+            for each in attempts
+            if each.started
+        ]
+    outgoing.reports.append(report)
+    if report.blobs:
+        outgoing.blobs += [each.ending.record for each in attempts]
+
+
+def _abandoned_id(attempt: Attempt) -> str:
+    """The id under which it keeps its slot. It is not the job's own, since this process may also claim the retry."""
+    return f"~{id(attempt)}"
