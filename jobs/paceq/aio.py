@@ -7,10 +7,13 @@ holds neither a thread nor a connection: the store's inbox wakes it, and it then
 import asyncio
 import contextvars
 import math
+import queue
+import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, overload
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -33,7 +36,37 @@ T = TypeVar("T")
 THREADS = 8  # The most calls to the store that a process's tasks make at once.
 _RETRY_PAUSE = 0.5  # Seconds between tries while the store is away.
 
-_pool = per_process(lambda: ThreadPoolExecutor(THREADS, "paceq-aio"))
+
+class _DaemonPool(Executor):
+    """A pool of daemon threads, which Python does not wait for at exit.
+
+    It does wait for those of a `ThreadPoolExecutor`. In a fork made from C, as uWSGI makes them, the parent's threads
+    are gone without Python knowing, and that wait never ends.
+    """
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        for _ in range(THREADS):
+            threading.Thread(target=self._serve, name="paceq-aio", daemon=True).start()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((future, partial(function, *args, **kwargs)))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            self._run(*self._calls.get())
+
+    def _run(self, future: Future[Any], function: Callable[[], Any]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+_pool = per_process(_DaemonPool)
 # For each store, the monotonic time at which a call last found it away, and that call's message.
 _outages: WeakKeyDictionary[Store, tuple[float, str]] = WeakKeyDictionary()
 # The lines in which sends wait for room in a backlog. See `send`.
