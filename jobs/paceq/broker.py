@@ -28,7 +28,7 @@ from paceq.errors import BacklogFull, InvalidInput
 from paceq.options import call, routing
 from paceq.options.middleware import RateLimit
 from paceq.options.policy import Policy, parse_when_full
-from paceq.results import ResultBackend
+from paceq.result_backend import ResultBackend
 from paceq.store import Store
 from paceq.store.connection.urls import Client
 from paceq.store.records import Send

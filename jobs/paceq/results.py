@@ -1,21 +1,16 @@
 """`paceq.result`, and the steps before and after the wait that it shares with `paceq.aresult`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from dramatiq import Message
 
 from paceq import values
+from paceq.broker import Broker, current_broker
 from paceq.errors import InvalidInput, JobFailed
 from paceq.outcome import Outcome
 from paceq.result_backend import JobWait, value_of
-from paceq.result_backend import ResultBackend as ResultBackend
 from paceq.store.records import Finished
 from paceq.units import parse_timeout
-
-if TYPE_CHECKING:
-    from paceq.broker import Broker
 
 R = TypeVar("R")
 
@@ -32,8 +27,6 @@ def result(id: str | Message[Any], timeout: float | str | None = None, *, broker
 
     >>> point = paceq.result(lookup.send("Kyiv").message_id, timeout=10)
     """
-    from paceq.broker import current_broker
-
     broker = broker or current_broker()
     wait = begin_wait(id, timeout, broker)
     return end_wait(wait, wait.block(), broker)
