@@ -1,8 +1,8 @@
 """Run many jobs without overloading what they call.
 
->>> @paceq.job(rate="5/s", concurrency=3)  # both hold across every worker
+>>> @paceq.job(rate="5/s", concurrency=3)  # Both hold across every worker.
 ... def lookup(address: str) -> list[float]: ...
->>> for point in lookup.map(addresses): ...  # in input order
+>>> for point in lookup.map(addresses): ...  # The values come in input order.
 """
 
 from importlib import import_module

@@ -20,14 +20,14 @@ class EncodeError(InvalidInput):
 
 
 class StoreError(PaceqError):
-    """The store cannot be used: it is unset, refuses us, is full, or lost data."""
+    """The store cannot be used: it is not set up, refuses the connection, is full, or has lost data."""
 
 
 class StoreUnavailable(StoreError, BrokerConnectionError):
-    """The store cannot be reached just now."""
+    """The store cannot be reached just now. It is also the error that Dramatiq's own brokers raise for this."""
 
     def __init__(self, message: str) -> None:
-        self.message = message
+        self.message = message  # Dramatiq's errors print this attribute.
 
 
 class StoreFull(StoreError):
@@ -58,15 +58,33 @@ class Incomplete(PaceqError):
 
 
 class BacklogFull(PaceqError):
-    """The job already has `max_pending` unfinished calls."""
+    """The job already has `max_pending` unfinished calls, so this one was not stored.
+
+    >>> try:
+    ...     export.send(7)
+    ... except paceq.BacklogFull:
+    ...     return "Busy, try again later", 503
+    """
 
 
 class WouldDeadlock(PaceqError):
-    """A job tried to wait for a batch, which may need its very slot; or a module that a worker imports, for a job."""
+    """A wait was refused because it might never end.
+
+    A job waited for a batch, or for work that needs the slot which the job holds. Or a module waited for a job while a
+    worker was importing it.
+    """
 
 
 class JobFailed(PaceqError):
-    """A job did not succeed. `outcome` is the first such; `outcomes` holds every outcome that the caller had."""
+    """A job, or an item of a batch, did not succeed.
+
+    `outcome` is the first that did not. `outcomes` has every outcome that the caller had collected.
+
+    >>> try:
+    ...     paceq.result(lookup.send("Atlantis"))
+    ... except paceq.JobFailed as failed:
+    ...     print(failed.outcome.error)
+    """
 
     def __init__(self, outcome: Outcome, outcomes: list[Outcome] | None = None) -> None:
         super().__init__(outcome, outcomes)
@@ -81,7 +99,11 @@ class JobFailed(PaceqError):
 
 
 class Fail(Exception):
-    """Raise inside a job to fail it with no further attempt."""
+    """Raise this inside a job to fail it with no further attempt.
+
+    >>> if not address:
+    ...     raise paceq.Fail("the address is empty")
+    """
 
 
 class _NamedLimit(Protocol):
@@ -91,10 +113,13 @@ class _NamedLimit(Protocol):
 
 
 class Throttled(Exception):
-    """Raise inside a job when the service refuses it for going too fast.
+    """Raise this inside a job when the service refuses it for going too fast.
 
-    The job goes back without using an attempt, and the whole fleet pauses for `retry_after` seconds on
-    `limit`, else on the job's own key, else on its limits, else on its batch or on the job.
+    The job goes back without using an attempt, and the whole fleet pauses for `retry_after` seconds. What pauses is the
+    first of these that there is: `limit`, the job's own key, its limits, its batch, or all calls of the job.
+
+    >>> if reply["error"] == "slow down":
+    ...     raise paceq.Throttled(retry_after=30)
     """
 
     def __init__(self, retry_after: float | None = None, limit: _NamedLimit | None = None) -> None:

@@ -1,4 +1,8 @@
-"""`paceq.job`: a Dramatiq actor that also runs batches, and keeps its result."""
+"""`paceq.job`: a Dramatiq actor that also runs batches, and keeps its result.
+
+`Job` is only the front door. It checks a call's arguments and options, and then hands a single call to the broker, or
+a batch to `batches/`.
+"""
 
 from __future__ import annotations
 
@@ -27,21 +31,28 @@ from paceq.values.signature import Signature
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Dramatiq's own, 20 retries from 15 s to a week, would keep a batch open for a month.
+# Backoffs are in milliseconds. Dramatiq's 20 retries, from 15 s to a week, would keep a batch open for a month.
 _DEFAULTS = {"max_retries": 3, "min_backoff": 1000, "max_backoff": 600_000}
 
 
 class Job(dramatiq.Actor[P, R]):
-    """What `paceq.job` returns. Calling it runs the function here and now, under no limit."""
+    """What `paceq.job` returns: the function, with ways to run it on workers.
+
+    >>> message = lookup.send("Kyiv")  # One call, in the background.
+    >>> paceq.result(message)
+    >>> points = list(lookup.map(addresses))  # One call per item, with the values in order.
+    >>> lookup("Kyiv")  # A plain call, here and now, under no limit.
+    """
 
     def __init__(self, fn: Callable[P, Any], *, broker: Broker, follows: bool = False, **settings: Any) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.signature = Signature(fn)
+        # Whether the job has no broker of its own, and follows the global one. It is off while the job is declared.
         self._follows = False
-        broker.actors.pop(settings["actor_name"], None)  # a notebook cell, or a module, that is run again
+        broker.actors.pop(settings["actor_name"], None)  # A notebook cell that is run again replaces its job.
         # Dramatiq needs a `__module__`, which the method of a built-in type, such as `str.upper`, lacks.
         super().__init__(fn if hasattr(fn, "__module__") else functools.partial(fn), broker=broker, **settings)
-        self.fn = fn  # Dramatiq wraps a coroutine function so that it blocks
+        self.fn = fn  # This undoes Dramatiq's wrapping of a coroutine function in one that blocks.
         self.options = _DEFAULTS | self.options
         self._follows = follows
         if follows:
@@ -58,6 +69,7 @@ class Job(dramatiq.Actor[P, R]):
     def message_with_options(
         self, *, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, **options: Any
     ) -> Message[R]:
+        """Return a call without sending it, for a pipeline or a callback. More arguments may be added when it runs."""
         call.check_names(options, self.broker.actor_options)
         queue = call.check_queue(options.pop("queue_name", None) or self.queue_name)
         if noted := self.signature.check(args, kwargs or {}, partial=True):
@@ -85,6 +97,10 @@ class Job(dramatiq.Actor[P, R]):
         delay: timedelta | int | None = None,
         **options: Any,
     ) -> Message[R]:
+        """Queue one call, with options for that call alone. A number for `delay` is milliseconds, as in Dramatiq.
+
+        >>> export.send_with_options(args=(7,), delay=timedelta(minutes=5), priority=10)
+        """
         message, milliseconds = self._outgoing(args, kwargs, delay, options)
         return self.broker.enqueue(message, delay=milliseconds)
 
@@ -95,6 +111,7 @@ class Job(dramatiq.Actor[P, R]):
         delay: timedelta | int | None,
         options: dict[str, Any],
     ) -> tuple[Message[R], int | None]:
+        """Check a complete call, and return its message and its delay in milliseconds."""
         noted = self.signature.check(args, kwargs or {})
         queue = self.queue_name
         if options:
@@ -122,7 +139,7 @@ class Job(dramatiq.Actor[P, R]):
         **options: Any,
     ) -> Message[R]:
         """`send_with_options` for asyncio. As there, a number for `delay` is milliseconds."""
-        from paceq import aio
+        from paceq import aio  # It is loaded on first use, to keep start-up quick.
 
         return await aio.send(self.broker, lambda: self._outgoing(args, kwargs, delay, options))
 
@@ -136,8 +153,9 @@ class Job(dramatiq.Actor[P, R]):
     ) -> Iterator[R]:
         """Run the job on each item, on the fleet, and yield the values in input order.
 
-        `items` is read at most `window` ahead, as a rule on a thread of its own. An item that fails raises `JobFailed`,
-        or yields it with `return_exceptions`. Whatever has not finished is cancelled when the iterator is closed.
+        `items` is read at most `window` items ahead, usually on a thread of its own, so it may be endless. An item that
+        fails raises `JobFailed`; with `return_exceptions`, that exception is yielded in its place. Closing the iterator
+        cancels whatever has not finished.
 
         >>> for point in lookup.map(addresses, concurrency=20, rate="50/s"): ...
         """
@@ -154,6 +172,9 @@ class Job(dramatiq.Actor[P, R]):
         """Store a batch for the fleet, and return once every item is stored.
 
         Submitting the same `name` and items again adds only what is missing. `on_done` is sent when the batch ends.
+
+        >>> batch = lookup.submit(addresses, name="march")
+        >>> for outcome in batch.outcomes(): ...
         """
         return submit(self, items, name, on_done, options)
 
@@ -169,7 +190,7 @@ class Job(dramatiq.Actor[P, R]):
 
         >>> points = [point async for point in lookup.amap(addresses)]
         """
-        from paceq.batches import asyncio_driver
+        from paceq.batches import asyncio_driver  # It is loaded on first use, to keep start-up quick.
 
         return asyncio_driver.map_values(self, items, window, return_exceptions, options)
 
@@ -182,12 +203,14 @@ class Job(dramatiq.Actor[P, R]):
         **options: Unpack[BatchOptions],
     ) -> Batch:
         """`submit` for asyncio, over a sync or an async iterable."""
-        from paceq.batches import asyncio_driver
+        from paceq.batches import asyncio_driver  # It is loaded on first use, to keep start-up quick.
 
         return await asyncio_driver.submit(self, items, name, on_done, options)
 
 
 class _Decorator(Protocol):
+    """The type of `job(**options)`. The values of an async function's job are what its coroutine returns."""
+
     @overload
     def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> Job[P, R]: ...
     @overload
@@ -205,8 +228,8 @@ def job(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
 
     rate, burst, concurrency    bounds on this job, across the fleet
     limits                      a list of `Limit`s, all of which must admit a call
-    setup                       a context manager, or a function that returns one, entered once a process
-    keep                        how long results stay
+    setup                       a context manager, or a function that returns one, entered once per process
+    keep                        how long results stay, such as "7d"
     unique                      True, or a function of the arguments: a call like an unfinished one adds nothing
     max_pending, when_full      bound the backlog; a `send` past it does "raise" or "wait", or waits so many seconds
     cron, timezone              run on a schedule

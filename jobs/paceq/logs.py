@@ -1,4 +1,8 @@
-"""Logs on standard error that say which job wrote them."""
+"""Logs on standard error that say which job wrote them.
+
+`prepare` makes every log record carry the running job's id. `configure` also adds a handler, but only if the program
+has none of its own. Text from jobs is not trusted: its URLs lose their passwords, and control characters are escaped.
+"""
 
 import logging
 import re
@@ -21,7 +25,7 @@ _PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@|\.\.\.)|([?&]\w{0,20}passwor
 
 
 def configure(level: str = "INFO", json: bool = False) -> None:
-    """Log to standard error: as lines for people or, with `json`, as one object a line.
+    """Log to standard error: as lines for people or, with `json`, as one object per line.
 
     If the program has set up logging itself, its handlers and levels stay as they are, so call this after importing
     it. Its records still gain `paceq_job`, `paceq_batch`, `paceq_index` and `paceq_attempt` (None outside a job).
@@ -54,23 +58,24 @@ def prepare() -> None:
 
 
 def hush_dramatiq() -> None:
+    """Keep Dramatiq's repetitive loggers to errors, unless the program has given them a level."""
     for logger in map(logging.getLogger, _CHATTY):
         if not logger.level:
             logger.setLevel(logging.ERROR)
 
 
 def hide_passwords(text: str) -> str:
-    """A job's error or arguments may quote the URL of its own database, perhaps cut short by "..."."""
+    """Mask the password in any URL, even one cut short by "...". A job's error may quote the URL of its database."""
     return _PASSWORD.sub(r"\1\2***", text)
 
 
 def shortened(text: str, most: int) -> str:
-    """The dots let `hide_passwords` know a password that was cut."""
+    """Cut a text to `most` characters. It then ends in dots, by which `hide_passwords` knows a cut password."""
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def printable(text: str) -> str:
-    """Return `text` with no URL's password, and whatever a terminal would obey, line breaks included, as escapes."""
+    """Return `text` safe for a terminal: passwords are masked, and control characters and line breaks are escaped."""
     text = hide_passwords(text)
     if text.isprintable():
         return text
@@ -88,7 +93,7 @@ class _AlwaysOn(logging.Logger):
 
 
 class _Stamper:
-    """Notes the job as a record is made: a handler may run later, on another thread."""
+    """A record factory that adds the job's fields. A handler could not, since it may run later on another thread."""
 
     def __init__(self, make: Any) -> None:
         self._make = make
@@ -102,6 +107,8 @@ class _Stamper:
 
 
 class _Handler(logging.StreamHandler[Any]):
+    """The handler that `configure` adds."""
+
     def filter(self, record: logging.LogRecord) -> bool:
         """Stay silent about a record that one of the program's own handlers prints."""
         logger: logging.Logger | None = logging.getLogger(record.name)
@@ -145,5 +152,5 @@ class _Json(logging.Formatter):
             line["extra"] = extra
         try:
             return dumps(line, default=str, allow_nan=False)
-        except (TypeError, ValueError):  # NaN, a cycle or an odd key in `extra` must not cost the record
+        except (TypeError, ValueError):  # The record must not be lost to a NaN, a cycle or an odd key in `extra`.
             return dumps(line | {"extra": {str(name): repr(value) for name, value in extra.items()}})

@@ -15,7 +15,8 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("paceq.otel needs an extra: pip install 'paceq[otel]'", name=error.name) from None
 
-_OPTION = "trace_context"
+_OPTION = "trace_context"  # The option of a message that carries the sender's trace.
+# The span of the send that is under way, from `before_enqueue` to `after_enqueue`.
 _sending: ContextVar[trace.Span | None] = ContextVar("paceq.otel.sending", default=None)
 
 
@@ -30,7 +31,7 @@ class Tracing(Middleware):
     trace that grows past some thousands of spans.
     """
 
-    loop_safe = True
+    loop_safe = True  # The hooks never block, so a worker may call them on its event loop.
 
     def __init__(self, tracer_provider: trace.TracerProvider | None = None, split_batches: bool = False) -> None:
         self._tracer = trace.get_tracer("paceq", tracer_provider=tracer_provider)
@@ -41,7 +42,7 @@ class Tracing(Middleware):
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
         job = running.get()
         if job and job.message_id == message.message_id:
-            _sending.set(None)  # a retry keeps its parent, so that attempts stand side by side
+            _sending.set(None)  # A retry keeps its first parent, so that attempts stand side by side.
             return
         details = {"messaging.message.id": message.message_id}
         span, carried = self._produce("send", message.queue_name, message.actor_name, details)
@@ -51,16 +52,17 @@ class Tracing(Middleware):
     def after_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
         if span := _sending.get():
             _sending.set(None)
-            span.set_attribute("messaging.message.id", message.message_id)  # `unique` may have given another
+            span.set_attribute("messaging.message.id", message.message_id)  # `unique` may have changed the id.
             span.end()
 
     def batch_options(self, name: str, queue: str, actor: str) -> dict[str, Any]:
-        """The options that every item of a new batch is to carry."""
+        """Return the options that every item of a new batch is to carry."""
         span, carried = self._produce("create", queue, actor, {"paceq.batch": name})
         span.end()
         return carried
 
     def _produce(self, verb: str, queue: str, actor: str, details: dict[str, Any]) -> tuple[trace.Span, dict[str, Any]]:
+        """Start a producer's span, and return it with the message options that carry it to the worker."""
         parent = context.get_current()
         # Pipelines and callbacks may send after the span of their job has ended.
         if not trace.get_current_span().get_span_context().is_valid and (job := running.get()):
@@ -90,7 +92,7 @@ class Tracing(Middleware):
     def after_process_message(
         self, broker: Broker, message: Any, *, result: Any = None, exception: BaseException | None = None
     ) -> None:
-        if not hasattr(message, "trace_inside"):  # it failed before any hook ran
+        if not hasattr(message, "trace_inside"):  # The attempt failed before any hook ran.
             return
         span = trace.get_current_span(message.trace_inside)
         if isinstance(exception, PutBack | RateLimitExceeded):
@@ -101,7 +103,7 @@ class Tracing(Middleware):
             span.set_attribute("error.type", type(exception).__qualname__)
             span.set_status(trace.StatusCode.ERROR, text)
         span.end()
-        # Not `detach`, which fails when another thread ends the attempt of a job that ignored its timeout.
+        # `detach` would fail when another thread ends the attempt, as happens to a job that ignores its timeout.
         context.attach(message.trace_outside)
 
     def after_skip_message(self, broker: Broker, message: Any) -> None:

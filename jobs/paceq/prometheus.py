@@ -21,7 +21,7 @@ log = logging.getLogger("paceq.prometheus")
 
 Named = TypeVar("Named", QueueStatus, LimitStatus)
 
-_MOST = 200  # values of the label queue, actor or limit
+_MOST = 200  # The most values that the label `queue`, `actor` or `limit` takes, which bounds the number of series.
 _BATCH_STATES = ("waiting", "running", "succeeded", "failed", "stopped", "cancelled", "incomplete")
 _EVENTS = {
     "errors": "Attempts that raised, and jobs that the store failed",
@@ -32,7 +32,9 @@ _EVENTS = {
 
 
 class Collector:
-    """One for a fleet is enough: each reports the same figures, so do not sum them.
+    """Adds the whole fleet's metrics to a Prometheus registry.
+
+    One collector per fleet is enough. Every collector reports the same figures, so do not sum them.
 
     >>> prometheus_client.REGISTRY.register(Collector())
 
@@ -43,7 +45,7 @@ class Collector:
         self._inspector = Inspector(broker)
 
     def describe(self) -> list[Metric]:
-        """Without this, registering would read the store."""
+        """Describe no metrics. Without this method, a registry would call `collect`, and so the store, to register."""
         return []
 
     def collect(self) -> Iterator[Metric]:
@@ -77,6 +79,8 @@ def exposition(broker: Broker, accept: str = "") -> tuple[bytes, str]:
 
 
 class _Families(dict[str, Metric]):
+    """The metrics of one scrape, by name. A value of None declares its metric, but adds no sample."""
+
     def add(self, kind: str, name: str, text: str, suffix: str, value: float | None, labels: dict[str, str]) -> None:
         family = self.setdefault(name, Metric(f"paceq_{name}", text, kind))
         if value is not None:
@@ -90,6 +94,7 @@ class _Families(dict[str, Metric]):
 
 
 def _lasting(found: Sequence[Named]) -> list[Named]:
+    """Leave out the queues and limits of single batches, each of which would leave a dead series behind."""
     return [each for each in found if not is_of_one_batch(each.name)][:_MOST]
 
 
@@ -152,7 +157,7 @@ def _of_totals(
     out: _Families, label: str, totals: dict[str, Measures], known: Sequence[ActorStatus | LimitStatus]
 ) -> None:
     recent = {each.name: each.recent for each in known}
-    for name, total in totals.items():  # the store bounds how many there are
+    for name, total in totals.items():  # The store bounds how many names there are.
         labels = {label: name}
         for outcome in ("succeeded", "failed", "cancelled"):
             out.counter(f"{label}_outcomes", "Final outcomes", getattr(total, outcome), **labels, outcome=outcome)

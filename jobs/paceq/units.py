@@ -1,4 +1,8 @@
-"""Rates, durations and counts, as users write and read them. `setting` is what an error calls the value."""
+"""Rates, durations, sizes and counts, as users write and read them.
+
+Each `parse_` function raises `InvalidInput` for a bad value. Its argument `setting` is the name that the error gives
+that value, such as `rate` in Python and `--rate` on a command line.
+"""
 
 import math
 import re
@@ -19,10 +23,11 @@ _SECONDS = {
     for name in names.split()
 }
 _NUMBER = r"\d[\d_]*\.?\d*|\.\d+"
-_LONGEST = 400 * 86400
+_LONGEST = 400 * 86400  # The longest duration or period that is accepted, in seconds.
 
 
 def _span(text: str, bare_unit: bool) -> float | None:
+    """Return the seconds in a text like `5min`, or None. `bare_unit` requires the unit, and otherwise the number."""
     found = re.fullmatch(rf"({_NUMBER})?\s*([a-z]*)", text.strip().lower())
     if not found or not (found[2] if bare_unit else found[1]) or (found[2] or "s") not in _SECONDS:
         return None
@@ -36,11 +41,12 @@ def parse_rate(rate: Any, setting: str = "rate") -> tuple[float, float]:
     count, period = (float(found[1].replace("_", "")), _span(found[2], bare_unit=True)) if found else (0, None)
     if not (0 < count < 1e15 and period):
         raise InvalidInput(f"{setting} {rate!r} is not a rate above zero; write it like 5/s, 300/min or 2/10s")
-    # Half a start a second is one in two seconds: no window could hold it otherwise.
+    # A window must hold at least one whole start, so 0.5/s becomes one start in two seconds.
     return (1, period / count) if count < 1 else (count, period)
 
 
 def format_rate(count: float, period: float) -> str:
+    """Return a limit's rate as a user would write it: `50/s`, `2/10s`."""
     unit = {1: "s", 60: "min", 3600: "h", 86400: "day"}.get(period, f"{period:g}s")  # type: ignore[call-overload]
     return f"{count:.10g}/{unit}"
 
@@ -61,6 +67,7 @@ def format_duration(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun: `1 job`, `1,200 jobs`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -80,6 +87,7 @@ def parse_timeout(timeout: Any) -> float | None:
 
 
 def parse_count(count: Any, setting: str, least: int = 1) -> int:
+    """Return a whole number of at least `least`, given as a number or as text."""
     if isinstance(count, str) and re.fullmatch(r"\s*\d{1,15}\s*", count, re.ASCII):
         count = int(count)
     if isinstance(count, bool) or not isinstance(count, Integral) or not least <= int(count) < 1e15:

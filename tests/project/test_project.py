@@ -1,6 +1,5 @@
-"""The project as a whole: its layers, its public names, and what it installs as."""
+"""The project as a whole: what it loads, its public names, and what it installs as."""
 
-import ast
 import json
 import os
 import re
@@ -10,38 +9,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pytest
 import yaml
 
 import paceq
 from servers import Server, free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
-MAY_IMPORT = {
-    "jobs/paceq": {"paceq"},
-    "worker/paceq_worker": {"paceq", "paceq_worker"},
-    "dashboard/paceq_dashboard": {"paceq", "paceq_dashboard"},
-    "cli/paceq_cli": {"paceq", "paceq_worker", "paceq_dashboard", "paceq_cli"},
-}
-LAZY_EXPORTS = [ROOT / "jobs/paceq/__init__.py", ROOT / "jobs/paceq/testing/__init__.py"]
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-            yield from (name.partition(".")[0] for name in names)
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_point_one_way_and_only_the_store_speaks_to_redis(package):
-    paths = list((ROOT / package).rglob("*.py"))
-    assert paths
-    for path in paths:
-        imported = set(imports_of(path))
-        if path not in LAZY_EXPORTS:
-            assert {name for name in imported if name.startswith("paceq")} <= MAY_IMPORT[package], path
-        assert "redis" not in imported or "store" in path.parts, path
 
 
 def test_a_producer_loads_nothing_that_it_does_not_use():

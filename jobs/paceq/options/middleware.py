@@ -15,13 +15,16 @@ vars(shutdown).setdefault("_GeventShutdownManager", shutdown._CtypesShutdownMana
 class RateLimit(Middleware):
     """Gives actors the options `rate`, `burst`, `concurrency` and `limits`. Every `paceq.Broker` installs it.
 
+    >>> @dramatiq.actor(rate="5/s", concurrency=3)
+    ... def notify(user_id): ...
+
     It has no hook around a job. By then the job would hold a thread, and Dramatiq ignores a hook's errors, so a
     store that is down would let the job run unlimited. Limits are worked out when a job is enqueued, and
     enforced when it is claimed.
     """
 
     def __init__(self) -> None:
-        self.policies: dict[str, Policy] = {}
+        self.policies: dict[str, Policy] = {}  # The checked options of each actor, by its name.
 
     @property
     def actor_options(self) -> set[str]:

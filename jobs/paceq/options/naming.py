@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Starts the name of a module whose own is taken, such as a job file called queue.py.
+# The prefix under which a worker loads a file whose module name is taken, such as queue.py. Job names leave it out.
 ASIDE = "_paceq_file_"
 
 
@@ -20,6 +20,7 @@ def module_name(path: Path) -> str:
 
 
 def job_name(function: Callable[..., Any]) -> str:
+    """Return `module.function`. A partial is named after its function, and a callable object after its class."""
     named = function if hasattr(function, "__qualname__") else getattr(function, "func", type(function))
     module = getattr(named, "__module__", None) or "builtins"
     # A script that sends its own jobs is imported under its real name by the worker.
