@@ -12,7 +12,9 @@
 -- other words are blobs: they carry users' bytes, which Lua moves about but never decodes. All times are in seconds,
 -- by Redis's clock, since that is the only clock that every process shares.
 --
--- Redis does not undo a script that raises an error, so a command checks what it must before it writes anything.
+-- Types that are named in backquotes, such as `Send`, are defined on the Python side of store/.
+--
+-- Redis does not undo a script that raises an error: whatever it has written by then stays.
 
 local NEVER = math.huge
 

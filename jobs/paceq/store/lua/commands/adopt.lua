@@ -1,10 +1,12 @@
 #!lua
--- Stores messages taken from Dramatiq's own broker. Each is marked until it is deleted there, so that an import
--- that was interrupted in between adds it only once, even if it has run since.
+-- Stores messages that were taken from Dramatiq's own broker. Each is marked until it has been deleted there, so an
+-- import that was interrupted in between adds it only once, even if it has run since.
 --
--- Takes: forget, the marks of messages that are now deleted there; messages, each with a mark, a send, and whether
---   it is dead. Each has its entry as a blob, and a dead one its result too.
--- Gives: added, how many were new.
+-- Takes:
+--   forget     The marks of the messages that have now been deleted from Dramatiq.
+--   messages   A list of tables, each with a `mark`, a `send`, and whether it is `dead`.
+--   blobs      Each message's entry, followed by its result if it is dead.
+-- Gives `added`, the number of messages that were new.
 
 -- luacheck: read globals entries keys singles
 -- luacheck: read globals args call next_blob

@@ -1,9 +1,16 @@
 #!lua
 -- Adds a chunk of items to a batch. Repeating a chunk adds nothing.
 --
--- Takes: id, writer, offset (items stored before), digest (of those and these), route,
---        parts ({keys, count}, with their entries as blobs), rejected (a count, with an entry and a result each),
---        full (see memory.lua).
+-- Takes:
+--   id, writer   The batch, and the submit that is filling it.
+--   offset       How many items were stored before this chunk.
+--   digest       A digest of those items and these.
+--   route        The `Route` of the items.
+--   parts        A list of `ChunkPart`s, each for a run of items that have the same limit keys.
+--   rejected     How many further items failed before they could be queued.
+--   full         Whether the server is out of memory (memory.lua).
+--   blobs        The entries of the parts, and then an entry and a result for each rejected item.
+-- Gives nothing, or a refusal.
 
 -- luacheck: read globals batches entries groups jobs lanes memory
 -- luacheck: read globals args next_blob

@@ -1,8 +1,11 @@
 #!lua flags=allow-oom
--- Cancels, retries or deletes a batch. It only marks it: the batch's timer does the work, in steps.
+-- Cancels, retries or deletes a batch. This only marks the batch, and its timer then moves the items in steps.
 --
--- Takes: action, name, token (by which a delete that is repeated knows its own tombstone).
--- Gives: how many items that concerns.
+-- Takes:
+--   action   'cancel', 'retry' or 'delete'.
+--   name     The batch's name.
+--   token    A random text, by which a delete that is repeated recognises its own tombstone.
+-- Gives `changed`, the number of items that the action concerns, or a refusal.
 
 -- luacheck: read globals batches keys
 -- luacheck: read globals args call refusal

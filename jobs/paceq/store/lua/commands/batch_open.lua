@@ -1,8 +1,10 @@
 #!lua
--- Creates a batch, or takes over the one of that name so that its submit can be completed.
+-- Creates a batch, or takes over the one of that name so that an interrupted submit can be completed.
 --
--- Takes: batch (a `NewBatch` of records.py), with its header and any callback's entry as blobs.
--- Gives: an `Opened`.
+-- Takes:
+--   batch   A `NewBatch`.
+--   blobs   The batch's header, and then the entry of its `on_done` if it has one.
+-- Gives an `Opened`, or a refusal if the name belongs to a batch of another job or other params.
 
 -- luacheck: read globals batches keys lifecycle trials
 -- luacheck: read globals args call db next_blob now refusal

@@ -1,7 +1,11 @@
 #!lua flags=allow-oom
--- A producer says that it is still there, that it has stored every item, or that it has given up.
+-- Takes a producer's word that it is still there, that it has stored every item, or that it has given up.
 --
--- Takes: id, writer, offset (items stored), news ('alive', 'sealed' or 'abandoned').
+-- Takes:
+--   id, writer   The batch, and the submit that is filling it.
+--   offset       How many items the producer has stored.
+--   news         'alive', 'sealed' or 'abandoned'.
+-- Gives nothing, or a refusal.
 
 -- luacheck: read globals batches
 -- luacheck: read globals args

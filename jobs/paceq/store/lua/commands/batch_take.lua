@@ -1,8 +1,12 @@
 #!lua flags=allow-oom
--- Frees the outcomes that a streamed batch's collector has, and gives it others, in any order.
+-- Frees the outcomes that a streamed batch's collector has received, and gives it others, in any order.
 --
--- Takes: name, free (indexes), count; address, to be woken when there are more.
--- Gives: a `Page` of records.py, with the outcomes attached.
+-- Takes:
+--   name      The batch's name.
+--   free      The indexes of the outcomes to delete.
+--   count     The most outcomes to give.
+--   address   Optional. Where to send a wake-up, if there is no outcome yet.
+-- Gives a `Page` with the outcomes attached, or a refusal.
 
 -- luacheck: read globals batches inbox keys
 -- luacheck: read globals args attach call

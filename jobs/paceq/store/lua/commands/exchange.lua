@@ -1,9 +1,24 @@
 #!lua
--- A worker's one call: renew its lease, commit what it finished, and claim jobs for its free slots.
+-- A worker's one call: it renews the lease, commits the attempts that have ended, and claims jobs for the free slots.
 --
--- Takes: lease, number (of this exchange), address, worker (to open the lease), update (a new `worker`),
---        reports and then requests, with their blobs; progress, free, allowance, known_batches; full (see memory.lua).
--- Gives: an `Exchanged` of records.py, with the claimed entries and then the batch headers attached.
+-- A lease's exchanges are numbered, and the last reply is kept. So an exchange that is repeated after a lost reply
+-- changes nothing, and gets the same jobs.
+--
+-- Takes:
+--   lease           The lease's id.
+--   number          The number of this exchange, which is one more than the last.
+--   address         Where to wake the worker.
+--   worker          A `WorkerInfo`, in the exchange that opens the lease.
+--   update          A `WorkerInfo`, when it has changed.
+--   reports         A list of `Report`s.
+--   requests        Optional. The `Requests` of callers of `Limit.acquire`.
+--   progress        Optional. The progress of running single jobs, by id.
+--   free            The most jobs to claim.
+--   allowance       The seconds by which this worker may be late for a permit.
+--   known_batches   The ids of the batches whose headers the worker has.
+--   full            Whether the server is out of memory (memory.lua).
+--   blobs           Those of each report in turn, and then the entries of the new requests.
+-- Gives an `Exchanged`, with the claimed entries and then the batch headers attached.
 
 -- luacheck: globals meta
 -- luacheck: read globals claim finish keys leases lifecycle memory outages requests singles timers
@@ -12,7 +27,7 @@
 outages.notice_return()
 local lease = db.leases:get(args.lease)
 if lease and args.number <= lease.number then
-  -- The reply was lost. An older number is a stray copy that nobody waits for.
+  -- The last reply was lost, so it is given again. A still older number is a late copy that nobody waits for.
   local reply, fields, headers = cmsgpack.unpack(call('GET', keys.reply(lease.id)))
   local held = #fields > 0 and call('HMGET', keys.held(lease.id), unpack(fields)) or {}
   for _, packed in ipairs(held) do attach(packed) end
@@ -20,7 +35,7 @@ if lease and args.number <= lease.number then
   return reply
 end
 if lease and args.number > lease.number + 1 then
-  -- A restart or failover dropped exchanges, so what it holds here is not what it runs.
+  -- A restart or failover has dropped exchanges, so the jobs that the lease holds are not those that the worker runs.
   leases.release(lease, 'stopped')
   lease = nil
 end
@@ -37,10 +52,12 @@ end
 for _, report in ipairs(args.reports) do finish.apply(lease, report) end
 if args.requests then requests.apply(args.requests) end
 timers.fire()
-lifecycle.tidy() -- before the claim, which can then take a callback that this queues
+-- Batches are reviewed before the claim, so that it can take a callback that the review queues.
+lifecycle.tidy()
 claim.fill(lease, args.free)
 local held_back = args.full and memory.review_claim() or nil
-lifecycle.tidy() -- before the reply, which must count the timers that this sets
+-- They are reviewed again before the reply, whose `look_again` must count the timers that a review sets.
+lifecycle.tidy()
 
 local granted, headers = {}, {}
 for _, grant in ipairs(claim.grants) do granted[grant.group] = db.groups:get(grant.group) end

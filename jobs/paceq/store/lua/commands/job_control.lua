@@ -1,8 +1,10 @@
 #!lua flags=allow-oom
 -- Cancels, retries or deletes single jobs.
 --
--- Takes: action, ids.
--- Gives: how many it found, and how many it changed.
+-- Takes:
+--   action   'cancel', 'retry' or 'delete'.
+--   ids      The jobs' ids.
+-- Gives `found`, the number of those jobs that exist, and `changed`, the number that the action changed.
 
 -- luacheck: read globals keys singles
 -- luacheck: read globals args call max

@@ -1,8 +1,13 @@
 #!lua flags=allow-oom
--- An operator's change to a limit, or to one key of it.
+-- Makes an operator's change to a limit, or to one key of it.
 --
--- Takes: name, key, and one of: numbers (to override), paused (true or false), reset.
--- Gives: whether any live code declares the limit.
+-- Takes:
+--   name      The limit's name.
+--   key       Optional. The one key to change.
+--   numbers   Optional. The `Numbers` that are to override the declared ones.
+--   paused    Optional. True to pause, and false to resume.
+--   reset     Whether to drop the overriding numbers and all that refusals have taught. A pause stays.
+-- Gives `declared`, which says whether any worker or unfinished job declares the limit.
 
 -- luacheck: read globals buckets keys leases limits rate throttle
 -- luacheck: read globals args call

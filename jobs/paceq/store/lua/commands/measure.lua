@@ -1,16 +1,24 @@
 #!lua
--- Adds what a worker measured to the history. Repeating a call adds nothing.
+-- Adds what a worker has measured to the history. Repeating a call adds nothing.
 --
--- A series is a hash of `Interval`s (views.py): its total, rings of intervals that overwrite themselves, and one for
--- each level of concurrency. So its size is fixed, and a pool bounds how many series there are.
+-- A series is the history of one job or limit. It is a hash of `Interval`s: one for the total, a ring of them for each
+-- resolution, and one for each level of concurrency. A ring overwrites its oldest interval, so a series has a fixed
+-- size. A pool bounds how many series there are.
 --
--- Takes: lease, vitals (with this call's number), at (the time measured), rings ({step, size}, finest first),
---        series ({name, cell}, with pool and its size, and limit if it is one's).
--- Gives: the time, with some `Aborted`s attached, which are now this worker's to report.
+-- Takes:
+--   lease    The worker's lease.
+--   vitals   Its `Vitals`, which carry the number of this call.
+--   at       The time of the measurements.
+--   rings    The resolutions, finest first. Each has a `step` in seconds and a `size` in intervals.
+--   series   A list of tables, each with a `name` and the `cell` of sums to add. One may also have a `pool` with that
+--            pool's `size`, and the name of the `limit` that it measures.
+-- Gives `now`, with some `Aborted`s attached, which are now this worker's to report.
 
 -- luacheck: read globals auto buckets keys learning
 -- luacheck: read globals args attach call max min now
 
+-- In seconds: how long an unused series stays, how long a level's sums are added to, and how long a series must be
+-- unused before a full pool may drop it.
 local KEEP, DAY, QUIET = 90000, 86400, 60
 
 local function read(key, field)
@@ -29,7 +37,8 @@ local function add(sum, cell)
   return sum
 end
 
--- A full pool drops the series that has been quiet longest. If none is quiet, the newcomer goes without.
+-- Whether the series may be written. A full pool drops the series that has been unused longest, and if all are in use,
+-- the new one is not kept.
 local function admitted(series)
   if not series.pool then return true end
   local pool = keys.measured(series.pool)
@@ -44,6 +53,7 @@ local function admitted(series)
   return true
 end
 
+-- Returns the field of the ring's interval that contains `time`, and when that interval starts.
 local function interval_at(ring, time)
   local number = math.floor(time / ring.step)
   return ring.step .. ':' .. number % ring.size, number * ring.step
@@ -67,6 +77,7 @@ local function file_level(key, ring)
   call('HSET', key, field, cmsgpack.pack(level))
 end
 
+-- Returns the concurrency and the rate per second that are in force for a limit.
 local function bounds(name)
   local bucket = buckets.get(name)
   local numbers, gap = buckets.numbers(bucket), learning.gap(bucket)

@@ -1,7 +1,10 @@
 #!lua flags=allow-oom
 -- Stops or restarts claims from a queue.
 --
--- Takes: name, paused.
+-- Takes:
+--   name     The queue's name.
+--   paused   True to stop claims, and false to restart them.
+-- Gives nothing.
 
 -- luacheck: globals meta
 -- luacheck: read globals leases

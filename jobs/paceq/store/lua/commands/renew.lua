@@ -1,7 +1,10 @@
 #!lua flags=allow-oom
--- A supervisor vouches for its processes, which cannot speak for themselves while a job holds the GIL.
+-- Renews leases without an exchange. A supervisor does this for its processes, which cannot call while a job holds the
+-- GIL.
 --
--- Takes: leases.
+-- Takes:
+--   leases   The leases' ids. Those that have ended are ignored.
+-- Gives nothing.
 
 -- luacheck: read globals leases outages
 -- luacheck: read globals args db

@@ -1,9 +1,13 @@
 #!lua
--- Stores one job. Repeating it adds nothing.
+-- Stores one single job. Repeating the call adds nothing.
 --
--- Takes: send, with the entry as a blob; address, to be woken when a full backlog has room;
---        full (see memory.lua), with sender (the id of the running job that sends, and its batch's name).
--- Gives: id, or full if the backlog is.
+-- Takes:
+--   send      A `Send`.
+--   address   Optional. Where to send a wake-up when a full backlog has room.
+--   full      Whether the server is out of memory (memory.lua).
+--   sender    With `full`, the running job that sends: its `id`, or the name of its `batch`.
+--   blobs     The job's entry.
+-- Gives the `id` of the job or of its twin, or `full` if the backlog is full, or a refusal.
 
 -- luacheck: read globals memory singles
 -- luacheck: read globals args next_blob

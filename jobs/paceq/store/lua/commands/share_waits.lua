@@ -1,8 +1,11 @@
 #!lua flags=allow-oom
--- A worker tells which of its jobs wait for other jobs, and hears the same of every worker.
+-- Stores which of a worker's jobs wait for other jobs, and gives the same for every worker, so that deadlocks can be
+-- found.
 --
--- Takes: lease, with a `Waiting` of waiters.py as its blob; with no blob if none of its jobs waits any more.
--- Gives: each worker's `Waiting`, attached.
+-- Takes:
+--   lease   The worker's lease.
+--   blobs   Its `Waiting`, or nothing if none of its jobs waits any more.
+-- Gives `now`. If there was a blob, each live worker's `Waiting` is attached.
 
 -- luacheck: read globals keys
 -- luacheck: read globals LEASE_TERM args attach call milliseconds next_blob now

@@ -1,8 +1,10 @@
 #!lua flags=allow-oom
--- One step of what is due, for callers that started a chore and cannot count on a worker to finish it.
+-- Fires one step of the timers that are due. It is for callers that have started a chore, such as a cancel, and cannot
+-- count on a worker to finish it.
 --
--- Takes: flush (a queue whose waiting single jobs are to be dropped).
--- Gives: whether more is due.
+-- Takes:
+--   flush   Optional. A queue whose waiting and delayed single jobs are to be dropped.
+-- Gives `more`, which says whether more is due.
 
 -- luacheck: read globals lifecycle outages timers
 -- luacheck: read globals args now

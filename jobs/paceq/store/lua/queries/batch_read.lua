@@ -1,9 +1,14 @@
 #!lua flags=allow-oom
 -- Reads a batch's outcomes in order, up to the first item that has none yet.
 --
--- Takes: name, start, count; address, to be woken when there is more. With a count of 0, that is at the end.
---        With failed_only, `start` skips over successes; with skip_pending, over items with no outcome.
--- Gives: a `Page` of records.py, with the outcomes attached.
+-- Takes:
+--   name           The batch's name.
+--   start, count   The first index, and the most items to look at.
+--   failed_only    Whether to leave out the items that succeeded.
+--   skip_pending   Whether to read on past items that have no outcome.
+--   address        Optional. Where to send a wake-up when the item at `start` has its outcome. With a `count` of 0, the
+--                  wake-up comes when the batch ends.
+-- Gives a `Page` with the outcomes attached, or a refusal.
 
 -- luacheck: read globals batches entries inbox keys
 -- luacheck: read globals PAGE_BYTES args attach call min
@@ -12,7 +17,8 @@ local batch, problem = batches.find(args.name)
 if not batch then return problem end
 
 local index, last, size = args.start, min(args.start + args.count, batch.total) - 1, 0
-local step = 1 -- grows, so that a collector behind a slow item reads one field and not a thousand
+-- The step starts small and grows, so that a collector behind a slow item reads one field and not a thousand.
+local step = 1
 while index <= last and size < PAGE_BYTES do
   local ids = {}
   for i = index, min(index + step - 1, last) do ids[#ids + 1] = i end

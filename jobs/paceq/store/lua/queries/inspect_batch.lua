@@ -1,6 +1,11 @@
 #!lua flags=no-writes
--- Takes: name; index, for that item's outcome, or failures, for up to so many of the first that failed.
--- Gives: the batch's record, with the outcomes attached.
+-- Reads one batch, and some of its outcomes.
+--
+-- Takes:
+--   name       The batch's name.
+--   index      Optional. The item whose outcome is wanted.
+--   failures   Optional. The most outcomes of failed items to give, lowest index first.
+-- Gives the batch's record and its `first_error`, with the outcomes attached, or a refusal.
 
 -- luacheck: read globals batches entries keys
 -- luacheck: read globals args attach call

@@ -1,8 +1,11 @@
 #!lua flags=no-writes
--- One step through a list of batches: a scan of all of it, or a stretch from its latest end.
+-- Reads one page of a list of batches, either as a step of a scan or counting from the latest.
 --
--- Takes: list ('unfinished', 'ended' or 'failing'); cursor, or else start and count.
--- Gives: a `Scanned` of views.py, with the records attached.
+-- Takes:
+--   list           'unfinished', 'ended' or 'failing'.
+--   cursor         The cursor of a scan, which starts at '0'.
+--   start, count   With no cursor, how many of the latest batches to skip and how many to read.
+-- Gives a `Scanned`, with the batches' records attached.
 
 -- luacheck: read globals batches keys
 -- luacheck: read globals args attach call db now

@@ -1,8 +1,12 @@
 #!lua flags=no-writes
--- One step through the single jobs that failed, newest first.
+-- Reads one page of the single jobs that have failed, newest first.
 --
--- Takes: count; actor and within (seconds), to choose among them; after, the cursor of the step before.
--- Gives: after, if there may be more, with the outcomes attached.
+-- Takes:
+--   count    The most outcomes to give.
+--   actor    Optional. Only this actor's jobs are given.
+--   within   Optional. Only jobs that failed within this many seconds are given.
+--   after    Optional. The cursor that the page before gave.
+-- Gives `now`, and `after` if there may be more, with the outcomes attached.
 
 -- luacheck: read globals keys singles
 -- luacheck: read globals NEVER args attach call now

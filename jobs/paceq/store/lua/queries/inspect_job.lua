@@ -1,6 +1,10 @@
 #!lua flags=no-writes
--- Takes: id; entry, to have an unfinished job's entry attached.
--- Gives: a `JobView` of views.py, with the outcome attached if there is one.
+-- Reads the state of one single job.
+--
+-- Takes:
+--   id      The job's id.
+--   entry   Whether to attach the job's entry, if it is unfinished.
+-- Gives a `JobView`, with the outcome attached if the job has one.
 
 -- luacheck: read globals entries keys singles
 -- luacheck: read globals args attach call db now

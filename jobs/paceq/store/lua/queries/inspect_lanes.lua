@@ -1,16 +1,22 @@
 #!lua flags=no-writes
--- A few lanes, and what their limits say to the next job of each. However many there are, it reads only a sample.
+-- Reads a few lanes, and what their limits say to the next job of each. However many lanes there are, it reads only a
+-- sample.
 --
--- Takes any of: lanes (ids), groups (for the lane whose turn it is), owners (batches and queues),
---               timers (for the lanes that are due soonest, and some that wait for a key).
--- Gives: a `Sample` of views.py.
+-- Takes any of:
+--   lanes    The ids of lanes.
+--   groups   The ids of groups, for the lane whose turn it is in each.
+--   owners   Batch ids and "queue:<name>"s, for a few lanes of each.
+--   timers   Whether to add the lanes that are due soonest, and some that wait for a key.
+-- Gives a `Sample`.
 
 -- luacheck: read globals buckets entries keys lanes learning limits rate rotation timers
 -- luacheck: read globals NEVER args call db now
 
+-- The most lanes that are read for one owner or one kind of timer.
 local EACH = 8
 local found, seen, groups_found, bytes = {}, {}, {}, 0
 
+-- Returns a `BucketState` for a job of this cost.
 local function bucket_state(bucket, spec, cost)
   local limit, free = buckets.numbers(bucket), buckets.free_slots(bucket)
   rate.advance(bucket)
@@ -32,7 +38,8 @@ local function describe(id)
   local view = {id = id, group = group.id, batch = lane.batch, waiting = lane.waiting, buckets = {}}
   view.due = lane.delayed > 0 and lanes.next_due(lane) or nil
   if lane.waiting > 0 then
-    local packed = bytes < 2 ^ 18 and lanes.peek(lane, 1)[1] -- an entry comes with its payload, which may be large
+    -- An entry comes with its payload, which may be large, so only so many bytes are read.
+    local packed = bytes < 2 ^ 18 and lanes.peek(lane, 1)[1]
     local entry = packed and entries.read(packed) or {since = lane.since, costs = {}}
     bytes, view.since = bytes + #(packed or ''), entry.since
     for i, bucket in ipairs(buckets.of(lane)) do
@@ -61,6 +68,7 @@ for _, owner in ipairs(args.owners or {}) do
 end
 if args.timers then
   describe_timers(call('ZRANGE', keys.timers, 0, 99))
-  describe_timers(call('ZRANGE', keys.timers, -EACH, -1)) -- keys that wait for a slot are never due
+  -- The timers of keys that wait for a slot are never due, so they come last.
+  describe_timers(call('ZRANGE', keys.timers, -EACH, -1))
 end
 return {lanes = found, groups = groups_found}

@@ -1,12 +1,14 @@
 #!lua flags=no-writes
--- One step of a scan of the limits.
+-- Reads one step of a scan of the limits.
 --
--- Takes: cursor.
--- Gives: a `Scanned` of views.py, with a `LimitView` attached for each.
+-- Takes:
+--   cursor   The scan's cursor, which starts at '0'.
+-- Gives a `Scanned`, with a `LimitView` attached for each limit.
 
 -- luacheck: read globals auto buckets holders keys learning limits rate
 -- luacheck: read globals args attach call now
 
+-- The most overrides of single keys that are given for one limit.
 local KEY_OVERRIDES = 50
 local scanned = call('HSCAN', keys.limits, args.cursor, 'COUNT', 25)
 for i = 1, #scanned[2], 2 do

@@ -1,6 +1,10 @@
 #!lua flags=no-writes
--- Takes: series and fields, to read those cells of each; or pool, to list its series.
--- Gives: the time and the names, with each cell attached in order, or nil where there is none.
+-- Reads the history that commands/measure.lua keeps.
+--
+-- Takes:
+--   series, fields   Optional. The series to read, and the fields to read from each.
+--   pool             Optional. A pool whose series are to be listed.
+-- Gives `now` and the pool's `names`. Each field of each series is attached in order, as nil where it is not set.
 
 -- luacheck: read globals keys
 -- luacheck: read globals args attach call now

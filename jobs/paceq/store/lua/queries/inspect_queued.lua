@@ -1,6 +1,9 @@
 #!lua flags=no-writes
--- Takes: ids, of single jobs.
--- Gives: now; lanes, with the lane of each job that is waiting or delayed, and '' for each other.
+-- Finds the lanes in which some single jobs are queued.
+--
+-- Takes:
+--   ids   The jobs' ids.
+-- Gives `now` and `lanes`, which has the lane's id for each job that is waiting or delayed, and '' for each other.
 
 -- luacheck: read globals keys
 -- luacheck: read globals args call now

@@ -1,8 +1,10 @@
 #!lua flags=no-writes
--- One step of a scan of the groups or workers.
+-- Reads one step of a scan of the groups or of the workers.
 --
--- Takes: table, cursor.
--- Gives: a `Scanned` of views.py, with the records attached.
+-- Takes:
+--   table    'groups' or 'workers'.
+--   cursor   The scan's cursor, which starts at '0'.
+-- Gives a `Scanned`, with a group's record or a `WorkerView` attached for each.
 
 -- luacheck: read globals keys memory outages
 -- luacheck: read globals LEASE_TERM args attach call db max meta now
@@ -14,7 +16,7 @@ for i = 2, #scanned[2], 2 do
     local worker = cmsgpack.unpack(packed)
     local lease, vitals = db.leases:get(worker.id), call('GET', keys.vitals(worker.id))
     worker.running, worker.heard, worker.limits = lease.running, lease.renewed, {}
-    -- A lease is only ended by another worker's call, so the last one to die stays on the books.
+    -- An expired lease is ended only by another process's call, so the record of the last worker to die stays.
     worker.alive = now <= max(lease.renewed + LEASE_TERM, outages.patient_until(lease.renewed))
     worker.vitals = vitals and cmsgpack.unpack(vitals) or nil
     packed = cmsgpack.pack(worker)

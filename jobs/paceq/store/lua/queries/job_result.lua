@@ -1,8 +1,11 @@
 #!lua flags=allow-oom
 -- Looks for a single job's outcome.
 --
--- Takes: id; address, to be woken when there is one; ticket, which comes back with that wake-up.
--- Gives: pending, with the outcome attached if there is one.
+-- Takes:
+--   id        The job's id.
+--   address   Optional. Where to send a wake-up when the job has its outcome.
+--   ticket    Optional. A text that comes back with that wake-up.
+-- Gives `pending`, which says whether the job is unfinished, with the outcome attached if there is one.
 
 -- luacheck: read globals inbox keys
 -- luacheck: read globals args attach call

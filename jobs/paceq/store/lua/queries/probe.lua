@@ -1,6 +1,7 @@
 #!lua flags=no-writes
--- Does nothing. It shows whether the server takes a request of some size.
+-- Does nothing. Calling it shows whether the server takes a request of some size.
 --
--- Takes: any arguments and blobs.
+-- Takes any arguments and blobs.
+-- Gives nothing.
 
 return {}

@@ -1,6 +1,9 @@
 #!lua flags=no-writes
--- Takes: name.
--- Gives: how many jobs of the queue are waiting, delayed or running.
+-- Counts the jobs of a queue.
+--
+-- Takes:
+--   name   The queue's name.
+-- Gives `size`, the number of its jobs that are waiting, delayed or running.
 
 -- luacheck: read globals keys
 -- luacheck: read globals args call

@@ -1,9 +1,13 @@
--- An entry is a job as stored: the MessagePack array of `Entry` in records.py. Its last element, the payload,
--- is never decoded here.
+-- Reads and writes the two packed forms of a job: its entry while it is unfinished, and its outcome afterwards.
+--
+-- An entry is the MessagePack array of `Entry` in records.py, and an outcome is that of `Finished`. Both hold users'
+-- bytes, which are never decoded here. So these functions decode only the first elements, and splice strings for the
+-- rest.
 
 -- luacheck: globals entries
 -- luacheck: read globals now
 
+-- MessagePack's bytes for the start of an array of seven elements, and for an empty binary value.
 local ARRAY_OF_7, EMPTY_PAYLOAD = '\151', '\196\0'
 
 function entries.id(packed)
@@ -11,6 +15,7 @@ function entries.id(packed)
   return id
 end
 
+-- Returns the entry's fields as a table. It also holds `packed` and the `offset` of the payload, which `write` needs.
 function entries.read(packed)
   local offset, id, attempts, losses, since, refused, costs = cmsgpack.unpack_limit(packed, 6, 1)
   return {
@@ -19,6 +24,7 @@ function entries.read(packed)
   }
 end
 
+-- Packs a table that `read` returned, with any changes to its fields.
 function entries.write(entry)
   local head = cmsgpack.pack(entry.id, entry.attempts, entry.losses, entry.since, entry.refused, entry.costs)
   return ARRAY_OF_7 .. head .. entry.packed:sub(entry.offset + 1)
@@ -28,8 +34,8 @@ function entries.without_payload(packed)
   return packed:sub(1, (cmsgpack.unpack_limit(packed, 6, 1))) .. EMPTY_PAYLOAD
 end
 
--- An outcome is stored as the array of `Finished` in records.py. Its entry comes first, behind its length,
--- because this MessagePack library cannot skip over a payload.
+-- Packs an outcome from a packed entry, result and origin. Only a single job has an origin. The entry's length comes
+-- first, because this MessagePack library cannot skip over a payload to reach the result.
 function entries.finished(packed, result, origin)
   return struct.pack('>BBI4', origin and 0x95 or 0x93, 0xce, #packed) .. packed .. result .. (origin or '')
 end
@@ -38,6 +44,7 @@ local function end_of_entry(finished)
   return 6 + struct.unpack('>I4', finished, 3)
 end
 
+-- Returns the entry inside an outcome, as `read` does.
 function entries.of_finished(finished)
   return entries.read(finished:sub(7, end_of_entry(finished)))
 end
@@ -47,24 +54,26 @@ function entries.state_of_finished(finished)
   return state
 end
 
--- The outcome's state, its number of attempts, and its `Error` if it has one.
+-- Returns the outcome's state, its number of attempts, and its `Error` if it has one.
 function entries.result_of_finished(finished)
   return select(2, cmsgpack.unpack_limit(finished, 3, end_of_entry(finished) + 1))
 end
 
--- An item that had no JSON form is stored as its `repr`, on which the job must never be run.
+-- Whether this outcome is of an item that had no JSON form. Its `repr` was stored in its stead, and the job must never
+-- be run on that.
 function entries.is_stand_in(finished)
   local _, attempts, why = entries.result_of_finished(finished)
   return attempts == 0 and why[1] == 'EncodeError'
 end
 
--- The entry of a finished job, as if it were new.
+-- Returns the packed entry of a finished job with its counts reset, for a retry.
 function entries.renewed(finished)
   local entry = entries.of_finished(finished)
   entry.attempts, entry.losses, entry.since, entry.refused, entry.costs = 0, 0, now, 0, {}
   return entries.write(entry)
 end
 
+-- Returns the total length of a list of packed values.
 function entries.bytes(blobs)
   local bytes = 0
   for _, blob in ipairs(blobs) do bytes = bytes + #blob end

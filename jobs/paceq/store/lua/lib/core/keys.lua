@@ -1,4 +1,7 @@
--- Every key, with what removes it. All share the namespace's hash tag, so they live on one shard.
+-- Names every key, and says what removes it.
+--
+-- `keys.lanes` is the name of a key, and `keys.waiting(id)` is the name of one in a family of keys. All start with the
+-- namespace's hash tag, so they live on one shard of a Cluster. SCHEMA.md lists the fields of the records.
 
 -- luacheck: globals keys
 -- luacheck: read globals each_call prefix
@@ -9,61 +12,105 @@ end
 
 local function name_keys()
   return {
-    meta = prefix .. 'meta', -- record: format version, paused queues, when a worker last called. Stays.
-    timers = prefix .. 'timers', -- zset: "kind:id" by when it is due. A member goes when it fires.
+    -- One record for the whole namespace. It stays.
+    meta = prefix .. 'meta',
+    -- A sorted set of "kind:id" by when each is due. A member goes when it fires.
+    timers = prefix .. 'timers',
 
-    groups = prefix .. 'gates', -- records. One goes with its last job.
-    lanes = prefix .. 'lanes', -- records. Likewise.
-    ready = prefix .. 'ready', -- zset: "turn + group" by priority, while the group has a lane in turn.
-    turns = family('turns'), -- zset a group: its lanes that are neither empty nor parked, next first.
-    parked = family('parked'), -- zset a bucket and group: lanes that wait for that key, until woken or empty.
-    waiting = family('waiting'), -- a lane's jobs, until claimed: a list of entries for a batch, else a zset of ids.
-    later = family('later'), -- zset a lane: delayed entries (for a batch) or ids, until due.
-    owned = family('owned'), -- set a batch or queue: its lanes, for sweeps. A member goes with its lane.
+    -- The records of groups. Each goes with its last job.
+    groups = prefix .. 'gates',
+    -- The records of lanes. Each goes with its last job.
+    lanes = prefix .. 'lanes',
+    -- A sorted set of the groups that have a lane in turn, as turn and id, by priority.
+    ready = prefix .. 'ready',
+    -- A sorted set per group of its lanes that are neither empty nor parked, next first.
+    turns = family('turns'),
+    -- A sorted set per group and bucket of the lanes parked there, until they are woken or empty.
+    parked = family('parked'),
+    -- A lane's jobs until they are claimed: a list of entries for a batch, or else a sorted set of ids.
+    waiting = family('waiting'),
+    -- A sorted set per lane of its delayed entries (for a batch) or ids, until they are due.
+    later = family('later'),
+    -- A set per batch or queue of its lanes, for sweeps. A member goes with its lane.
+    owned = family('owned'),
 
-    limits = prefix .. 'limits', -- records by name. One goes with its last declaration and override.
-    overrides = family('overrides'), -- hash a limit: an operator's numbers by key, until reset.
-    bucket = family('bucket'), -- record a limit and key. Has a TTL while nothing runs or waits on it.
+    -- The records of limits. Each goes with its last declaration and override.
+    limits = prefix .. 'limits',
+    -- A hash per limit of an operator's numbers by key, until they are reset.
+    overrides = family('overrides'),
+    -- The record of one bucket. It expires while nothing runs or waits on it.
+    bucket = family('bucket'),
 
-    jobs = prefix .. 'jobs', -- hash: an unfinished single job's lane, until it ends.
-    entries = prefix .. 'entries', -- hash: a single job's entry, until it is claimed.
-    notes = prefix .. 'notes', -- records: a single job's progress, unique key and cancellation, until it ends.
-    unique = prefix .. 'unique', -- hash: job id by unique key, until that job ends.
-    actors = prefix .. 'actors', -- records: how many single jobs of an actor are unfinished, while any is.
-    done = family('done'), -- a single job's outcome. TTL.
-    failures = prefix .. 'failures', -- zset: failed single jobs by when. A timer removes each as its outcome expires.
+    -- A hash of each single job's lane, until the job ends.
+    jobs = prefix .. 'jobs',
+    -- A hash of each single job's entry, until the job is claimed.
+    entries = prefix .. 'entries',
+    -- The records of single jobs' notes. Each goes when its job ends.
+    notes = prefix .. 'notes',
+    -- A hash of job ids by unique key, until the job ends.
+    unique = prefix .. 'unique',
+    -- The records of actors. Each goes with the actor's last unfinished single job.
+    actors = prefix .. 'actors',
+    -- A single job's outcome. It expires.
+    done = family('done'),
+    -- A sorted set of failed single jobs by time. A timer removes each when its outcome expires.
+    failures = prefix .. 'failures',
 
-    schedule = family('schedule'), -- up to when a cron schedule has fired. TTL, renewed by the workers that have it.
-    importing = prefix .. 'importing', -- set: messages taken from Dramatiq, until they are deleted there. TTL.
+    -- The time up to which a cron schedule has fired. It expires once no worker has the schedule.
+    schedule = family('schedule'),
+    -- A set of the messages taken from Dramatiq, until they are deleted there. It expires.
+    importing = prefix .. 'importing',
 
-    batches = prefix .. 'batches', -- records. One goes when deleted, or by its timer.
-    listed = family('listed'), -- zsets of batches: unfinished, ended and failing. A member goes with its batch.
-    names = prefix .. 'names', -- hash: a batch's record by its public id. Goes with the batch.
-    headers = prefix .. 'headers', -- hash: what a batch's items have in common. Goes with the batch.
-    outcomes = family('outcomes'), -- hash a batch: outcomes by index. Goes with the batch, and has a TTL once it ends.
-    failed = family('failed'), -- zset a batch: indexes that did not succeed. Likewise.
-    first_error = family('first_error'), -- the first error that an item of a batch raised. Goes with the batch. TTL.
-    gone = family('gone'), -- marks a batch that expired or was deleted. TTL.
+    -- The records of batches. Each goes when it is deleted, by a user or by its timer.
+    batches = prefix .. 'batches',
+    -- The sorted sets of unfinished, ended and failing batches. A member goes with its batch.
+    listed = family('listed'),
+    -- A hash of batch ids by name. A field goes with its batch.
+    names = prefix .. 'names',
+    -- A hash of what each batch's items have in common, and of its callback. These go with the batch.
+    headers = prefix .. 'headers',
+    -- A hash per batch of outcomes by index. It goes with the batch, and expires once that has ended.
+    outcomes = family('outcomes'),
+    -- A sorted set per batch of the indexes that did not succeed. It goes with the outcomes.
+    failed = family('failed'),
+    -- The first error that an item of a batch raised. It goes with the batch, or expires.
+    first_error = family('first_error'),
+    -- The tombstone of a batch that expired or was deleted. It expires.
+    gone = family('gone'),
 
-    leases = prefix .. 'leases', -- records. One goes when released, or by its timer, and the next five keys with it.
-    workers = prefix .. 'workers', -- records: who holds a lease, and what it declared.
-    idle = prefix .. 'idle', -- zset: leases with free slots, by how many jobs they run.
-    serves = family('serves'), -- set a lease: its queues and actors.
-    held = family('held'), -- hash a lease: entries by "lane id".
-    reply = family('reply'), -- a lease's last reply, in case it was lost on the way.
+    -- The records of leases. Each goes when it is released or expires, as does its part of the next five keys.
+    leases = prefix .. 'leases',
+    -- The records of the processes that hold the leases.
+    workers = prefix .. 'workers',
+    -- A sorted set of the leases that have free slots, by how many jobs each runs.
+    idle = prefix .. 'idle',
+    -- A set per lease of its queues and actors.
+    serves = family('serves'),
+    -- A hash per lease of the entries of its jobs, by lane id and job id.
+    held = family('held'),
+    -- A lease's last reply, in case it was lost on the way.
+    reply = family('reply'),
 
-    waits = prefix .. 'waits', -- hash: by lease, its jobs that wait for other jobs, while there are any. TTL.
+    -- A hash by lease of its jobs that wait for other jobs, while there are any. It expires.
+    waits = prefix .. 'waits',
 
-    measures = family('measures'), -- hash a job or limit: a day's history, at a fixed size. TTL.
-    measured = family('measured'), -- zset a pool: its series, by when each was last written. TTL.
-    aborted = prefix .. 'aborted', -- hash: counts of jobs that the store failed, until a worker measures them. TTL.
-    vitals = family('vitals'), -- a lease's memory, CPU and event-loop lag. TTL.
+    -- A hash per job or limit with a day's history, at a fixed size. It expires.
+    measures = family('measures'),
+    -- A sorted set per pool of its series, by when each was last written. It expires.
+    measured = family('measured'),
+    -- A hash of counts of the jobs that the store failed, until a worker measures them. It expires.
+    aborted = prefix .. 'aborted',
+    -- A worker's memory, CPU and event-loop lag. It expires.
+    vitals = family('vitals'),
 
-    inbox = family('inbox'), -- list a process: wake-ups. TTL.
-    watch = family('watch'), -- hash a job, batch or backlog: who to wake. TTL.
+    -- A list per process of its wake-ups. It expires.
+    inbox = family('inbox'),
+    -- A hash per job, batch or backlog of the addresses to wake. It expires.
+    watch = family('watch'),
   }
 end
 
+-- The names are built again only when a call is for another namespace than the last.
 local named_for
 each_call(function()
   if named_for ~= prefix then keys, named_for = name_keys(), prefix end

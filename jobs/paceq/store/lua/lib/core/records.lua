@@ -1,20 +1,29 @@
--- Records: Lua tables kept as MessagePack in a hash. A script reads each once, changes it in place, and
--- `run` writes back the ones that changed.
+-- Reads and writes records, which are Lua tables kept as MessagePack in a hash. SCHEMA.md lists their fields.
+--
+-- `db.lanes` stands for the hash `keys.lanes`, and so on. A call reads each record at most once and changes it in
+-- place. At the end of the call, run.lua writes back the records whose packed form has changed.
 
 -- luacheck: globals db meta records
 -- luacheck: read globals keys
 -- luacheck: read globals FORMAT call each_call now
 
+-- The records of one hash. `stored` maps ids to what was read, and `loaded` maps them to the live tables. In both,
+-- false means that there is no such record, and nil that it has not been read.
 local Records = {}
 Records.__index = Records
 
--- The records that the last call left, by their packed form. The next call mostly wants the same ones.
+-- A cache of the tables that the last call saved, by their packed form. The next call mostly reads the same records,
+-- and then need not decode them. It cannot go stale, since a record that has changed has another packed form.
+--
+-- By callgrind's count of instructions on Redis 7.0, it saves 8% of a send, 10% of an exchange of one job and 3.5% of
+-- an exchange of 50. Under EVAL nothing outlives a call, and it costs 1 to 2%.
 local left, leaving = {}, {}
 each_call(function() left, leaving = leaving, {} end)
 
 local function decode(packed)
   local record = left[packed] or cmsgpack.unpack(packed)
-  left[packed] = nil -- one user only, since it is changed in place
+  -- The table will be changed in place, so it must be handed out only once.
+  left[packed] = nil
   return record
 end
 
@@ -49,6 +58,7 @@ function Records:preload(ids)
   end
 end
 
+-- Adds or replaces a record, under its field `id`.
 function Records:put(record)
   self.loaded[record.id] = record
   return record
@@ -67,7 +77,7 @@ function Records:save()
   end
 end
 
--- `db.lanes` is the records in `keys.lanes`, and so on.
+-- `db` makes the `Records` of a hash when it is first asked for them.
 local Db = {}
 function Db:__index(name)
   self[name] = setmetatable({key = keys[name], loaded = {}, stored = {}}, Records)
@@ -75,6 +85,7 @@ function Db:__index(name)
 end
 
 each_call(function()
+  -- `keys` is ready by now, because keys.lua is loaded before this file.
   db = setmetatable({}, Db)
   meta = db.meta:get('meta') or db.meta:put({id = 'meta', format = FORMAT, seen = now, back = 0})
 end)

@@ -1,17 +1,31 @@
--- Admission: how many of a lane's next jobs all its limits let start, and when.
+-- Decides how many of a lane's next jobs its limits let start, and when.
+--
+-- A job leaves Redis only when all its limits admit it, in one atomic step. So it never holds a slot of one limit while
+-- it waits for another. Admission first counts the free slots (buckets.lua), and then takes a permit for each job from
+-- every rate (rate.lua).
+--
+-- A costly job could wait for ever while cheap ones use up each bit of room. So a blocked lane reserves the earliest
+-- time at which all its rates admit its next job, and other groups start jobs only if that does not delay it. In
+-- simulation, admitting greedily left a costly job waiting for two hours, and holding each limit in turn used only 3%
+-- of the faster one.
+--
+-- In this file, `drawn` lists the buckets that the lane draws on, and `paced` has those of them that have a rate, at
+-- the same positions.
 
 -- luacheck: globals admit
 -- luacheck: read globals auto buckets entries jobs lanes learning rate throttle
 -- luacheck: read globals NEVER args max min now
 
--- The slots open to the lane. With none: also the bucket that has none, and when to look again.
+-- Returns how many slots are open to the lane. If there are none, it also returns the bucket that is full and when to
+-- look again.
 local function slots(lane, drawn, specs)
   local open, blocker, look_again = NEVER, nil, nil
   for i, bucket in ipairs(drawn) do
     if not specs[i].slotless or buckets.numbers(bucket).paused then
       local free, kept_until = buckets.slots_for(bucket, lane)
       open = min(open, free)
-      -- A shared limit comes before a key: it stops the whole group, and lanes need not be parked one by one.
+      -- A shared limit is named in preference to a key. It stops the whole group, so its lanes need not be parked one
+      -- by one.
       if free <= 0 and (not blocker or blocker.key) then blocker, look_again = bucket, kept_until end
     end
   end
@@ -30,14 +44,15 @@ local function reserve_permit(bucket, lane, time, cost)
   if reserved then reserved.time, reserved.cost, reserved.expires = time, cost, time + buckets.GRACE end
 end
 
--- The time of the permits for the next `size` jobs, or for the next one if it has `costs`.
--- If that is not at hand: nil, the bucket in the way, and when to look again.
+-- Returns the time of the permits for the next `size` jobs, or for the next one if it has `costs`. That is NEVER if the
+-- job costs more than a whole budget. If the time is beyond the look-ahead, it returns nil, the bucket that is in the
+-- way, and when to look again.
 local function permit(lane, paced, costs, size)
   local horizon, time, blocker = now + rate.LOOKAHEAD, now, nil
   for i, bucket in pairs(paced) do
     local earliest = rate.earliest(bucket, costs[i] or size)
     if earliest == NEVER then return NEVER end
-    -- A lane that its own key holds back must step aside, or it would hold back its whole group.
+    -- A lane that is held back by its own key reserves nothing on shared limits, or it would hold back its whole group.
     if earliest > horizon and bucket.key then
       reserve_permit(bucket, lane, earliest, costs[i] or size)
       return nil, bucket, rate.look_at(earliest)
@@ -48,6 +63,7 @@ local function permit(lane, paced, costs, size)
   for i, bucket in pairs(paced) do
     local ahead = bucket.next_permit
     if time > horizon then
+      -- A bucket that is not the cause of the wait is reserved no more than one period ahead.
       local soon = bucket == blocker or time - now <= (buckets.numbers(bucket).period or 0)
       if soon then reserve_permit(bucket, lane, time, costs[i] or size) end
     elseif buckets.is_ahead(ahead, lane) and rate.would_delay(bucket, ahead, time, costs[i] or size) then
@@ -58,18 +74,21 @@ local function permit(lane, paced, costs, size)
   return time
 end
 
--- Returns a table of:
---   count        how many jobs may start; their permits are spent
---   starts       their times from now, and `allowance`, how late each may be, if a rate applies
---   blocker      the bucket that stopped there being more, and `look_again`, when that may change
---   too_costly   whether the job after those can never start
---   spent        a bucket whose service has been given up on, and with it the lane's jobs
+-- Admits up to `wanted` jobs, and returns a table with these fields:
+--   count        How many jobs may start. Their permits have been spent.
+--   starts       The seconds from now until each may start, if a rate applies.
+--   allowance    The seconds by which each may start late, if a rate applies.
+--   blocker      The bucket that kept more jobs from starting, if any.
+--   look_again   When the blocker may have room.
+--   too_costly   Whether the next job after these can never start.
+--   spent        A bucket whose service has been given up on, so that the lane's jobs are to end unstarted.
 function admit.lane(lane, group, wanted)
   local drawn = buckets.of(lane)
   local open, blocker, look_again = slots(lane, drawn, group.limits)
   if blocker then return {count = 0, blocker = blocker, look_again = look_again} end
 
-  -- A job may start late by a `share` of the shortest period, up to a second: the window reopens that much later.
+  -- A job may start late by `share`, which is 1% of the shortest period and at most a second. The window reopens that
+  -- much later. `together` is how many jobs share one permit time.
   local grant, paced, spent, share, together = {count = min(wanted, open, lane.waiting)}, {}, {}, 1, NEVER
   for i, bucket in ipairs(drawn) do
     if rate.applies(bucket) then
@@ -83,6 +102,8 @@ function admit.lane(lane, group, wanted)
 
   local last = now
   if next(paced) then
+    -- The worker asks for an allowance that covers its recent round trips, since a fixed one would starve a distant
+    -- worker.
     grant.starts, grant.allowance = {}, max(share, args.allowance)
     local weighted, ahead, costs = jobs.is_weighted(group), {}, {}
     if weighted then together = 1 end

@@ -1,18 +1,27 @@
--- concurrency="auto": the level past which the callee only gets slower.
+-- Finds the level for `concurrency="auto"`: the concurrency past which the service only gets slower.
 --
--- After each change of level, the next starts form a cohort, and the mean of their log durations is compared with
--- the best that any cohort has shown. Judging starts rather than finishes keeps quick jobs from speaking for slow
--- ones, and logs with their standard error keep a heavy tail from passing for load.
+-- After each change of level, the next starts form a cohort. Once 90% of them have ended, the mean of their log
+-- durations is compared with the best that any cohort has shown. If they were not much slower, the level doubles, or
+-- grows by a tenth once it has been cut. Otherwise it is cut in proportion. A run of 503s halves it.
+--
+-- A cohort is chosen by start and not by finish, so that quick jobs do not speak for slow ones. Logarithms and their
+-- standard error keep a heavy tail of durations from passing for load. The Vegas and gradient algorithms made that
+-- mistake in simulation, where this one reached 95 to 99% of the best throughput within 20 seconds.
 
 -- luacheck: globals auto
 -- luacheck: read globals buckets
 -- luacheck: read globals NEVER max min now
 
+-- The level of a new bucket.
 local START = 4
-local TOLERATED, AIM = 1.3, 1.17 -- slowdowns: above the first, the level is cut so as to reach the second
-local NOISE = 0.001 -- seconds added to each duration, so that scheduling alone is no slowdown
-local KEEP = 60 -- how long an idle bucket keeps its level
+-- Ratios of a cohort's duration to the best. Above TOLERATED, the level is cut so as to reach AIM.
+local TOLERATED, AIM = 1.3, 1.17
+-- The seconds added to each duration, so that jitter in very short jobs does not count as a slowdown.
+local NOISE = 0.001
+-- The seconds for which an idle bucket keeps its level.
+local KEEP = 60
 
+-- Returns how many jobs may run at once.
 function auto.bound(bucket)
   return bucket.auto and math.floor(bucket.auto.level) or START
 end
@@ -34,6 +43,7 @@ function auto.started(bucket, count)
   cohort.peak = max(cohort.peak, bucket.running + count)
 end
 
+-- Returns the next level after a cohort that was fast enough, and that had at most `peak` jobs running at once.
 local function raise(state, peak)
   state.before_cuts = nil
   if peak >= math.floor(state.level) then
@@ -44,6 +54,7 @@ local function raise(state, peak)
   return min(state.level, max(START, peak + 1))
 end
 
+-- Returns the next level, given a cohort that has ended.
 local function judge(state, cohort)
   if cohort.timed < 5 then return state.level end
   local mean = cohort.sum / cohort.timed
@@ -63,7 +74,7 @@ local function judge(state, cohort)
   return level * max(0.5, AIM / slowdown)
 end
 
--- `runs` are the attempts that just ended: {claimed = time, seconds = how long it ran, overloaded = a 503}.
+-- Counts attempts that have just ended. `runs` is a list of the `Timing` of records.py.
 function auto.finished(bucket, runs, succeeded)
   buckets.remember(bucket, now + KEEP)
   local state = bucket.auto
@@ -83,10 +94,12 @@ function auto.finished(bucket, runs, succeeded)
     end
   end
 
-  if cohort.overloads >= max(2, cohort.size / 20) then -- a stray 503 is not overload
+  -- A single 503 is no sign of overload. Failing that, the cohort is judged when nearly all of it has ended, or when so
+  -- many later jobs have ended that the rest must have been handed back or lost.
+  if cohort.overloads >= max(2, cohort.size / 20) then
     state.careful = true
     set_level(state, min(state.level, cohort.peak) / 2)
-  elseif cohort.later > 10 * cohort.size -- the rest were handed back, or lost with their worker
+  elseif cohort.later > 10 * cohort.size
     or (cohort.size >= max(20, state.level) and cohort.ended >= 0.9 * cohort.size) then
     set_level(state, judge(state, cohort))
   end

@@ -1,12 +1,22 @@
--- A bucket is the use of one limit under one key: the slots taken, the window log, and who waits.
+-- A bucket is the use of one limit under one key: the slots that are taken, the recent starts, and who is waiting. A
+-- limit with no key has one bucket, which is called shared.
+--
+-- This module loads and saves buckets, counts their slots and wakes their waiters. rate.lua, window.lua, learning.lua,
+-- throttle.lua and auto.lua keep their own fields on the same record. Each bucket has a Redis key of its own, so that
+-- an idle one can expire. That lets a limit have any number of keys.
+--
+-- Lanes of one group take turns by themselves. Different groups may be served by different workers, though, and a busy
+-- worker would reuse each slot or permit that it frees. So the most urgent lane that has waited longest gets a
+-- reservation on the bucket, in its field `next_slot` or `next_permit`.
 
 -- luacheck: globals buckets timers
 -- luacheck: read globals auto groups keys limits records rotation
 -- luacheck: read globals NEVER call db each_call max milliseconds min now
 
--- How long a freed slot or a due permit is kept for the job that is next in field, whose worker may be gone.
+-- The seconds for which a free slot or a due permit stays reserved. It is short, since the lane's worker may be gone.
 buckets.GRACE = 0.1
 
+-- This call's buckets and their packed forms by id, the numbers by bucket, and the list of buckets by lane.
 local loaded, stored, numbers, drawn_by
 each_call(function() loaded, stored, numbers, drawn_by = {}, {}, {}, {} end)
 
@@ -28,6 +38,7 @@ function buckets.by_id(id)
   return buckets.get(name or id, key)
 end
 
+-- Returns the numbers in force for the bucket, as `limits.numbers` does.
 function buckets.numbers(bucket)
   numbers[bucket] = numbers[bucket] or limits.numbers(bucket.limit, bucket.key)
   return numbers[bucket]
@@ -48,26 +59,27 @@ function buckets.of(lane)
   return found
 end
 
--- Lanes of one group take turns by themselves. Between groups, which different workers may serve, the lane that
--- has waited longest keeps a reserved on the bucket, or a busy worker would reuse each slot and permit it frees.
+-- Whether `reserved` is a live reservation of another group that comes before this lane.
 function buckets.is_ahead(reserved, lane)
   if not reserved or reserved.gate == lane.gate or now > (reserved.expires or NEVER) then return false end
   local priority = db.groups:get(lane.gate).priority
   return reserved.priority < priority or (reserved.priority == priority and reserved.since <= lane.since)
 end
 
--- `line` is 'next_slot' or 'next_permit'. Returns the reserved, unless another lane is ahead.
+-- Makes a reservation for the lane and returns it, unless another is ahead. `field` is 'next_slot' or 'next_permit'.
 function buckets.reserve(bucket, field, lane)
   if buckets.is_ahead(bucket[field], lane) then return nil end
   bucket[field] = {gate = lane.gate, priority = db.groups:get(lane.gate).priority, since = lane.since}
   return bucket[field]
 end
 
+-- Clears the reservation, unless it is ahead of this lane.
 function buckets.drop_reservation(bucket, field, lane)
   if not buckets.is_ahead(bucket[field], lane) then bucket[field] = nil end
 end
 
--- The lane's first job has gone without starting, and those who waited for its permit need not.
+-- Called when the lane's first job has left without starting. Frees the permits that were reserved for it, and wakes
+-- the groups that waited behind them.
 function buckets.give_up_permits(lane)
   for _, bucket in ipairs(buckets.of(lane)) do
     if bucket.next_permit and bucket.next_permit.gate == lane.gate then bucket.next_permit = nil end
@@ -81,7 +93,7 @@ function buckets.free_slots(bucket)
   return min(limit.concurrency or NEVER, limit.auto and auto.bound(bucket) or NEVER) - bucket.running
 end
 
--- The slots open to this lane and, if one is being kept for another, until when.
+-- Returns how many slots are open to this lane and, if one is reserved for another group, until when.
 function buckets.slots_for(bucket, lane)
   local free, reserved = buckets.free_slots(bucket), bucket.next_slot
   if free <= 0 or not buckets.is_ahead(reserved, lane) then return free end
@@ -89,12 +101,14 @@ function buckets.slots_for(bucket, lane)
   return free - 1, reserved.expires
 end
 
+-- Takes `change` slots, or frees them if it is negative.
 function buckets.occupy(bucket, change)
   local limit = limits.get(bucket.limit)
   bucket.running, limit.running = bucket.running + change, limit.running + change
   if change < 0 then buckets.wake(bucket) end
 end
 
+-- Notes that the group is to be woken when the bucket may have room.
 function buckets.add_waiter(bucket, group_id)
   bucket.waiters = bucket.waiters or {}
   bucket.waiters[group_id] = true
@@ -110,8 +124,8 @@ function buckets.drop_waiter(bucket, group_id)
   end
 end
 
--- Lets each waiting group look again. On a key, that is one lane a group: a group that no worker serves must not
--- use up the wake-up, and waking every lane would cost as much as there are lanes.
+-- Lets each waiting group look again. For a key, that wakes one lane in each group. Waking only one lane in all would
+-- stall if no worker served its group, and waking every lane would cost as much as there are lanes.
 function buckets.wake(bucket)
   if not bucket.waiters then return end
   for group_id in pairs(bucket.waiters) do
@@ -127,11 +141,11 @@ end
 function timers.handlers.bucket(id)
   local bucket = buckets.by_id(id)
   buckets.wake(bucket)
-  -- The timers also list the keys that have parked lanes, for a change of limit to find.
+  -- A timer that is never due marks the key as having parked lanes, so that a change of the limit can find it.
   if bucket.waiters then timers.set('bucket', id, NEVER) end
 end
 
--- Forgets the bucket's past. What still runs or waits on it stays.
+-- Forgets the bucket's history, but not the jobs that still run or wait on it.
 function buckets.clear(bucket)
   local kept = {id = true, limit = true, key = true, running = true, waiters = true}
   for field in pairs(bucket) do
@@ -139,6 +153,7 @@ function buckets.clear(bucket)
   end
 end
 
+-- Writes back the buckets that have changed. An idle one gets a TTL, or is deleted if nothing in it matters any more.
 function buckets.save()
   for id, bucket in pairs(loaded) do
     local in_use = bucket.running > 0 or (bucket.key and bucket.waiters)

@@ -1,22 +1,26 @@
--- Who holds a limit's numbers, when it is declared in more than one way.
+-- Decides which declarations of a limit count, when the limit is contested, which means declared in more than one way.
 --
--- Each declaration has a holder, which is the first of these that uses it:
---   worker   a live worker whose code has it
---   acquire  a live process that waits in `acquire` with it, or is inside that block
---   batch    an unfinished batch that was given these numbers as its own
---   queued   jobs that carry it from their producer's code. It yields to any worker or acquire
+-- Without this, the jobs that old code left in a queue would keep its stricter numbers in force after a deploy. Each
+-- declaration has a holder, which is the first of these that uses it:
+--   worker    A live worker whose code has it.
+--   acquire   A live process that waits in `acquire` with it, or is inside that block.
+--   batch     An unfinished batch that was given these numbers as its own.
+--   queued    Jobs that carry it from their producer's code. This does not count beside any worker or acquire.
 -- A run whose workers are gone holds nothing, since none of its items can start.
 --
--- Holders are read from the records of workers, batches and groups. They cannot be counted as those come and go,
--- because processes of an earlier release change the same records. The answer is kept on the limit as its `review`.
+-- Holders are found by a census of the records of workers, batches and groups. They cannot be counted as those come and
+-- go, because processes of an earlier release change the same records. A census is costly, so its answer is kept on the
+-- limit as its `review`.
 
 -- luacheck: globals holders meta
 -- luacheck: read globals keys limits
 -- luacheck: read globals call db each_call now short_hash
 
-local REVIEW = 1 -- seconds for which a review is trusted, if nothing is seen to change
+-- The seconds for which a review is trusted, if nothing is seen to change.
+local REVIEW = 1
 local RANK = {worker = 1, acquire = 2, batch = 3, queued = 4}
 
+-- What this call has found out: the result of `take_census`, and that of `fleet_digest`.
 local census, fleet
 function holders.forget()
   census, fleet = nil, nil
@@ -34,7 +38,7 @@ local function each_record(records, visit)
   end
 end
 
--- A digest of which leases there are.
+-- Returns a digest of the ids of all leases, which changes when a process comes or goes.
 local function fleet_digest()
   fleet = fleet or short_hash(call('HKEYS', keys.leases))
   return fleet
@@ -100,11 +104,12 @@ function holders.of(limit)
   return census[limit.id] or {}
 end
 
+-- Whether a review still holds: it is recent, and the same processes and declarations exist.
 local function is_current(review, limit)
   if not review or now > review.expires or review.fleet ~= fleet_digest() then return false end
   for signature, users in pairs(review.users) do
-    -- The groups that come and go do not matter to a declaration that a worker has.
     local declaration = limit.declared[signature]
+    -- A declaration that a worker holds counts however many groups use it.
     if not declaration or (declaration.users ~= users and review.held[signature] ~= 'worker') then return false end
   end
   for signature in pairs(limit.declared) do
@@ -134,7 +139,7 @@ function holders.counting(limit)
   return next(limit.review.held) and limit.review.held or limit.declared
 end
 
--- A worker has come, gone or changed. Any contested limit may now be looser, so its parked lanes look again.
+-- Called when a worker has come, gone or changed. Any contested limit may now be looser, so its parked lanes are woken.
 function holders.reconsider()
   local contested = {}
   each_record(db.limits, function(limit)
@@ -147,7 +152,7 @@ function holders.reconsider()
   limits.forget_numbers()
 end
 
--- Notices the leases that an earlier release has opened or ended.
+-- Notices leases that an earlier release has opened or ended, since that release does not call `reconsider`.
 function holders.watch()
   if now < (meta.watched or 0) + REVIEW then return end
   meta.watched = now

@@ -1,21 +1,41 @@
--- Learns from refusals how fast a service lets a bucket go.
+-- Learns from refusals, such as HTTP 429, how fast a service lets a bucket go. throttle.lua decides which refusals
+-- count.
+--
+-- Every bucket keeps a tally of its recent starts. A refusal leads to a cut, which sets a learned rate a little under
+-- the rate that the service was accepting. That begins an epoch: calls that were already in flight correct the estimate
+-- when they are refused, but cause no second cut. The learned rate then grows with use, slowly at first, until it is
+-- refused again or reaches the declared rate. Pausing alone is not enough: in simulation it had up to 78% of calls
+-- refused, and this method at most 2%.
+--
+-- Some services refuse a few calls at any pace. Such refusals are called strays, and cutting for each would bring the
+-- rate to nothing. So the bucket's `trial` watches whether cuts stop the refusals. If they do not, a share of refusals
+-- is let pass with no cut.
 
 -- luacheck: globals learning
 -- luacheck: read globals buckets rate
 -- luacheck: read globals NEVER max min now
 
-local FIRST_GUESS = 10 -- starts a second, when a refusal comes before there is anything to measure
+-- The starts per second to assume when a refusal comes before there is anything to measure.
+local FIRST_GUESS = 10
+-- A cut chooses this fraction of the rate that the service accepted.
 local MARGIN = 0.95
-local ENOUGH = 10 -- starts, to measure a rate by
-local QUIET = 20 -- seconds of use with no refusal after a cut, that show strays to have stopped
-local FALL = 0.8 -- cuts are futile if a call is still refused at this part of the best rate that they chose
-local STRAY_SHARE, STRAY_RUN = 1 / 6, 5 -- the most refusals that then pass as strays: of the starts, and together
+-- The fewest starts by which a rate can be measured.
+local ENOUGH = 10
+-- The seconds of use with no refusal, after a cut, which show that strays have stopped.
+local QUIET = 20
+-- Cuts are futile if a call is still refused at this fraction of the best rate that they chose.
+local FALL = 0.8
+-- The most refusals that then pass as strays: as a share of the starts, and in a row.
+local STRAY_SHARE, STRAY_RUN = 1 / 6, 5
+-- The seconds of idleness, or of use with no refusal, after which a learned rate is dropped.
 learning.MEMORY = 600
+-- The most seconds between two tries of a service that refuses, unless it asks for a longer wait.
 learning.PROBE = 60
 
+-- The positions in `bucket.tally`, which SCHEMA.md describes.
 local COST, STARTS, SINCE, LAST, COST_BEFORE, SINCE_BEFORE = 1, 2, 3, 4, 5, 6
 
--- The seconds that one unit of cost takes at the rate in force, or nil with no rate.
+-- Returns the seconds that one unit of cost takes at the rate in force, or nil if there is no rate.
 function learning.gap(bucket)
   local limit = buckets.numbers(bucket)
   local gap = limit.count and limit.period / limit.count
@@ -28,7 +48,8 @@ function learning.next_gap(bucket)
   return bucket.learned and 1 / bucket.learned.rate
 end
 
--- `age` counts seconds of use, and at most one a start: neither idling nor a slow quota outruns the evidence.
+-- Raises the learned rate after `seconds` more of use. Each start counts for at most one second, so that neither
+-- idleness nor a slow quota raises the rate without evidence.
 local function grow(bucket, learned, seconds)
   local age, limit = learned.age + min(seconds, 1), buckets.numbers(bucket)
   -- Creep back up to the refused rate in 30 s, and only then look for a quota that was raised.
@@ -45,7 +66,7 @@ local function was_idle(bucket, time, cost)
   return time - max(bucket.tally[LAST], bucket.paused_until or 0) > 2 + 3 * cost * (learning.gap(bucket) or 0)
 end
 
--- Called once for each run of permits granted, with the last one's time, their whole cost and their number.
+-- Adds permits that were just granted to the tally, given the last one's time, their whole cost and their number.
 function learning.started(bucket, time, cost, count)
   local tally, learned, trial = bucket.tally, bucket.learned, bucket.trial
   local silence = tally and max(0, time - tally[LAST]) or 0
@@ -64,7 +85,8 @@ function learning.started(bucket, time, cost, count)
   buckets.remember(bucket, time + (learned and learning.MEMORY or 1))
 end
 
--- An idle bucket mostly expires with what it has learned, but a long window keeps it.
+-- Drops a learned rate that has not been used for a long time. An idle bucket mostly expires by itself, but a long
+-- window keeps it.
 function learning.forget_if_idle(bucket)
   local learned = bucket.learned
   if not learned then return end
@@ -72,19 +94,21 @@ function learning.forget_if_idle(bucket)
   if now > idle_since + learning.MEMORY + (bucket.cost or 1) / learned.rate then bucket.learned = nil end
 end
 
--- Cuts for a quota settle near it. Cuts for strays go on, far below a rate that the service was taking.
+-- Returns the bucket's `trial` after one more cut, made at the rate `pace`. `before` is what the last cut learned. Cuts
+-- for a quota stay near that quota, while cuts for strays go on to far below a rate that the service was accepting.
 local function next_trial(last, pace, before)
   local trial = {cuts = 1, best = 0, strays = 0}
-  -- Strays that used up their allowance at once were a quota after all.
+  -- If the supposed strays used up their share at once, there was a quota after all, and the trial starts again.
   if not last or (last.spare and last.strays < 2 * STRAY_RUN) then return trial end
   trial.cuts = last.cuts + 1
-  -- A first cut within a second measured only a burst.
+  -- A first cut that came within a second measured only a burst, so its rate is left out.
   if last.cuts > 1 or (before and before.span > 1) then trial.best = max(last.best, before and before.base or pace) end
   if last.spare or pace < FALL * trial.best then trial.spare, trial.owed = STRAY_RUN, not last.spare end
   return trial
 end
 
--- Begins an epoch. Its rate is chosen by `discount`, as the refusals of the calls still in flight come in.
+-- Cuts the rate after a refusal of a job of this cost, which begins an epoch.
+-- The new rate is chosen by `discount`, as the refusals of the calls still in flight come in.
 function learning.cut(bucket, cost)
   local gap, before, limit = learning.next_gap(bucket), bucket.learned, buckets.numbers(bucket)
   local tally = bucket.tally or {0, 0, now, now, 0, now}
@@ -103,19 +127,21 @@ function learning.cut(bucket, cost)
   if taken >= 2 * ENOUGH * cost or not gap then bucket.tally = nil end
   local slowest = min(cost / learning.PROBE, limit.count and limit.count / limit.period or NEVER)
   bucket.learned = {
-    epoch = now + rate.LOOKAHEAD, -- no permit granted so far is later
+    -- No permit that has been granted so far is later than this.
+    epoch = now + rate.LOOKAHEAD,
     since = tally[SINCE_BEFORE],
     taken = taken,
     span = max(span, 1),
     most = old,
     least = max(least, slowest / MARGIN),
-    -- Starts that were unpaced, or had only begun, met the service's burst: its steady rate may be far higher.
+    -- Starts that had no rate, or had only just begun, ran into the service's burst. Its steady rate may be far higher.
     early = not before and (span < 1 or not gap) or nil,
     in_burst = rate.has_burst(bucket) or nil,
     age = 0,
   }
 end
 
+-- Takes a refused call out of the count of what the service accepted, and sets the learned rate from the rest.
 function learning.discount(bucket, cost)
   local learned, tally = bucket.learned, bucket.tally
   if tally then tally[COST] = tally[COST] - cost end
@@ -127,11 +153,12 @@ function learning.discount(bucket, cost)
   learned.fast = (learned.early or accepted < learned.least) and learned.base >= MARGIN * cost or nil
 end
 
+-- Counts a refusal that passes as a stray.
 function learning.count_stray(bucket, cost)
   local learned, tally, trial = bucket.learned, bucket.tally, bucket.trial
   trial.spare, trial.strays = trial.spare - 1, trial.strays + 1
   if tally then tally[COST] = tally[COST] - (learning.gap(bucket) and cost or 1) end
-  -- Win back what the futile cuts took. A later cut was for a quota, and stands.
+  -- The rate that futile cuts took away is won back quickly. A later cut was for a quota, so it stands.
   if trial.owed and learned and not learned.fast then
     learned.fast, learned.base, learned.age = true, learned.rate, 0
   end

@@ -1,18 +1,24 @@
--- A limit's numbers, stored once by name: `count` in any `period`, `burst`, `concurrency` and `auto`.
--- Groups and leases declare them. The strictest of the declarations that count (holders.lua) is in force, unless an
--- operator overrides it.
+-- Works out which numbers are in force for a limit: `count` in any `period`, `burst`, `concurrency` and `auto`.
+--
+-- The numbers are stored once under the limit's name, and never in jobs, so a change applies to jobs that are already
+-- queued. Groups and workers declare numbers, and different versions of the code may disagree. The strictest of the
+-- declarations that count is in force, and holders.lua says which count. An operator's override of the limit, or of one
+-- key, wins over them all.
 
 -- luacheck: globals limits timers
 -- luacheck: read globals buckets holders keys
 -- luacheck: read globals NEVER STEP call db each_call max min now
 
+-- The numbers of each limit by name, as worked out in this call.
 local effective
 each_call(function() effective = {} end)
 
+-- Returns the limit's record. A new one is dropped by `tidy` unless something comes to declare or override it.
 function limits.get(name)
   return db.limits:get(name) or db.limits:put({id = name, running = 0})
 end
 
+-- Returns a text that is the same for two declarations when their numbers are the same.
 function limits.signature(spec)
   return table.concat({
     spec.count or '', spec.period or '', spec.burst or '', spec.concurrency or '', spec.auto and 'auto' or '',
@@ -30,7 +36,7 @@ function limits.forget_numbers()
   buckets.forget_numbers()
 end
 
--- Has the limit's timer wake its parked lanes.
+-- Has the limit's timer wake its parked lanes, since the new numbers may admit them.
 function limits.changed(limit)
   limit.waking_from = '0'
   timers.set('limit', limit.id, now)
@@ -45,20 +51,21 @@ function limits.declare(specs, change)
     declaration.users = declaration.users + change
     declared[signature] = declaration.users > 0 and declaration or nil
     limit.declared = next(declared) and declared or nil
-    -- What has gone may have been the strictest.
+    -- The declaration that has gone may have been the strictest.
     local was_a_batchs = change < 0 and limit.review and limit.review.held[signature] == 'batch'
     if limit.declared and (declaration.users == 0 or was_a_batchs) then limits.changed(limit) end
   end
   limits.forget_numbers()
 end
 
--- Whether one group alone refers to the limit, as with a batch's own.
+-- Whether only one group refers to the limit, as with a batch's own limit.
 function limits.is_private(name)
   local declared = limits.get(name).declared
   local signature, declaration = next(declared)
   return declaration.users == 1 and not next(declared, signature)
 end
 
+-- Combines the declarations that count. Of two equal rates, the one with the shorter period is the stricter.
 local function strictest(limit)
   local numbers = {}
   for signature in pairs(holders.counting(limit)) do
@@ -77,11 +84,13 @@ local function strictest(limit)
   return numbers
 end
 
+-- Lays an override over `numbers`, in place. A fixed concurrency and `auto` replace each other.
 function limits.overlay(numbers, override)
   if override.concurrency or override.auto then numbers.concurrency, numbers.auto = nil, nil end
   for field, value in pairs(override) do numbers[field] = value end
 end
 
+-- Returns `numbers` with an override applied, and leaves the given table as it is.
 local function overridden(numbers, override)
   if not override then return numbers end
   local merged = {}
@@ -96,8 +105,8 @@ function limits.key_override(name, key)
   return packed and cmsgpack.unpack(packed) or nil
 end
 
--- The numbers in force. `paused` is set while an operator has paused the limit or the key. `longest` is the longest
--- period among these numbers and those that they take the place of, which may come back into force.
+-- Returns the numbers in force. `paused` is set while an operator has paused the limit or the key. `longest` is the
+-- longest period among these numbers and the ones that they displace, which may come back into force.
 function limits.numbers(name, key)
   local limit = limits.get(name)
   effective[name] = effective[name] or overridden(strictest(limit), limit.override)
@@ -118,6 +127,7 @@ function limits.forget_batch(batch)
   limits.forget_numbers()
 end
 
+-- Drops the records of limits that nothing declares or overrides.
 function limits.tidy()
   for name, limit in pairs(db.limits.loaded) do
     if limit and not (limit.declared or limit.override or limit.has_key_overrides) then db.limits:drop(name) end
@@ -127,7 +137,8 @@ end
 -- After a change, wakes every key of the limit that has parked lanes, a step at a time.
 function timers.handlers.limit(name)
   local limit = limits.get(name)
-  if not limit.declared then return end -- no lane waits, and the record may not last to keep the cursor
+  -- With no declaration no lane waits, and the record may not last long enough to keep the cursor.
+  if not limit.declared then return end
   local pattern = 'bucket:' .. name:gsub('%p', '\\%0') .. '|*'
   local scanned = call('ZSCAN', keys.timers, limit.waking_from or '0', 'MATCH', pattern, 'COUNT', STEP)
   for i = 1, #scanned[2], 2 do call('ZADD', keys.timers, now, scanned[2][i]) end

@@ -1,41 +1,40 @@
--- A strict rate: at most `count` of cost in any window of `period`, evenly spaced.
+-- Enforces a strict rate: at most `count` of cost in any window of `period`, evenly spaced.
 --
--- A job starts between its permit's time and that time plus an allowance, or not at all. The window (window.lua)
--- records the end of that span, so a cost leaves it only when it has surely left every real window.
+-- Each job gets a permit, which is a time. The worker starts the job between that time and that time plus an allowance,
+-- or else hands it back. The window (window.lua) records the end of that span, so a cost leaves the log only when it
+-- has surely left every real window.
 --
--- The window alone keeps the promise. Spacing only smooths the starts: each adds its cost to a debt, which drains at
--- the limit's rate, and the next may go once the debt is under the burst. A rate that was learned from refusals
--- (throttle.lua) spaces starts on top of that, with no burst, and leaves the debt alone.
---
--- On a bucket:
---   last, cost  the time and the cost of the latest permit
---   debt        the debt at that time
---   credit      cost that was refunded, which later starts may spend without adding to the debt
---   terms       the limit's count, period, burst and longest period when the bucket was last used
+-- The window alone keeps the promise, and spacing only smooths the starts. Each start adds its cost to a debt, which
+-- drains at the limit's rate, and the next may go once the debt is under the burst. So a burst skips the spacing but
+-- never the window. A rate that was learned from refusals (learning.lua) spaces starts further, with no burst, and
+-- leaves the debt alone.
 
 -- luacheck: globals rate
 -- luacheck: read globals buckets learning window
 -- luacheck: read globals NEVER max min now
 
--- Permits are granted this far ahead, so that a worker is never late for one through a round trip.
+-- Permits are granted up to this many seconds ahead, so that a round trip does not make a worker late for one. Without
+-- that, a limit of 5,000 per second reached only 54 to 71% of its rate in simulation.
 rate.LOOKAHEAD = 0.05
 
--- When to look again at a permit that is due at `time`: half the look-ahead early, to take several at once.
+-- Returns when to ask again for a permit that is due at `time`. That is half the look-ahead early, so that one call
+-- takes several permits.
 function rate.look_at(time)
   return time - rate.LOOKAHEAD / 2
 end
 
--- How many starts may share one time. No worker keeps a spacing of under half a millisecond anyway.
+-- Returns how many starts may share one permit time. No worker can keep a spacing of under half a millisecond anyway.
 function rate.together(bucket)
   local gap, count = learning.gap(bucket), buckets.numbers(bucket).count
   return gap and max(1, math.floor(min(0.0005 / gap, (count or NEVER) / 100))) or 1
 end
 
+-- Whether the bucket's jobs need permits: it has a declared or learned rate, or a refusal has paused it.
 function rate.applies(bucket)
   return learning.gap(bucket) or (bucket.paused_until or 0) > now
 end
 
--- Drops what earlier starts owe to the spacing, beyond the wait for one more.
+-- Drops the debt of earlier starts, so that the next job waits for one spacing at most.
 function rate.forgive(bucket)
   if not bucket.last then return end
   bucket.last = min(bucket.last, now + rate.LOOKAHEAD)
@@ -60,13 +59,14 @@ function rate.advance(bucket)
   end
 end
 
+-- Returns what is left of the debt at `time`.
 local function debt_at(bucket, time)
   local limit = buckets.numbers(bucket)
   if not limit.count or not bucket.last then return 0 end
   return max(0, bucket.debt - (time - bucket.last) * limit.count / limit.period)
 end
 
--- When the next start may follow one at `last`, which had this cost and left this debt.
+-- Returns when the next start may follow one at `last`, which had this cost and left this debt.
 local function spacing_opens(bucket, last, cost, debt)
   if not last then return now end
   local limit = buckets.numbers(bucket)
@@ -82,19 +82,20 @@ function rate.has_burst(bucket)
   return burst > 1 and debt_at(bucket, now) + (bucket.cost or 1) < burst - 1
 end
 
--- The first time at which this cost may start; NEVER if it is more than the whole budget.
+-- Returns the first time at which this cost may start, or NEVER if it is more than the whole budget.
 function rate.earliest(bucket, cost)
   local spaced = spacing_opens(bucket, bucket.last, bucket.cost, bucket.debt)
   return max(now, bucket.paused_until or 0, spaced, window.opens(bucket, cost))
 end
 
--- Whether a start at `time` would put off the job for which the bucket keeps its next permit.
+-- Whether a start at `time` would delay the job for which the bucket's next permit is reserved.
 function rate.would_delay(bucket, reserved, time, cost)
   if spacing_opens(bucket, time, cost, debt_at(bucket, time) + cost) > reserved.time then return true end
   local period = buckets.numbers(bucket).period
   return period and time + period > reserved.time and window.opens(bucket, cost + reserved.cost) > reserved.time
 end
 
+-- Charges the bucket for a permit.
 function rate.spend(bucket, time, allowance, cost)
   local credit = min(bucket.credit or 0, cost)
   bucket.credit = bucket.credit and bucket.credit - credit
@@ -102,7 +103,8 @@ function rate.spend(bucket, time, allowance, cost)
   if buckets.numbers(bucket).count then window.add(bucket, time + allowance, cost) end
 end
 
--- Replaces an estimate by the true cost. What a refund cannot take off the debt becomes credit for later jobs.
+-- Replaces a job's estimated cost by its true one, for `Limit.settle`. An overrun delays the next permit. A refund
+-- brings it forward as far as now, and the rest becomes credit for later jobs, up to a quarter of the budget.
 function rate.settle(bucket, permit, change)
   local limit = buckets.numbers(bucket)
   if not limit.count then return end

@@ -1,5 +1,8 @@
--- A request is a single job that stands in line for a caller of `Limit.acquire`, and that only the caller's process can
--- claim. Requests come and go inside that process's exchanges, so any number of callers share a round trip.
+-- Handles the requests of `Limit.acquire`.
+--
+-- A request is a single job that stands in line for a caller of `acquire`, on a queue that only the caller's process
+-- serves. Claiming the job grants the request, so callers obey the same limits and the same order as jobs. Requests are
+-- made and withdrawn inside the process's exchanges, which lets any number of callers share one round trip.
 
 -- luacheck: globals requests
 -- luacheck: read globals entries keys singles
@@ -11,8 +14,8 @@ function requests.apply(changes)
   for _, send in ipairs(changes.asked or {}) do singles.send(send, next_blob()) end
 end
 
--- An `Ended` of records.py for each of these requests that is no longer in line. The store fails a request that can
--- never start, and drops the requests of a lease that it has given up.
+-- Returns an `Ended` of records.py for each of these requests that is no longer in line. The store fails a request that
+-- can never start, and drops the requests of a lease that has expired.
 function requests.ended(ids)
   local ended = {}
   for i, lane in ipairs(call('HMGET', keys.jobs, unpack(ids))) do

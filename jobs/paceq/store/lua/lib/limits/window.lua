@@ -1,20 +1,18 @@
--- A bucket's record of its recent starts, from which a rate's window is counted.
+-- Keeps a bucket's log of recent starts, from which a rate's sliding window is counted.
 --
--- A log is a list that alternates times and costs, oldest first. Starts that are close together share an entry,
--- which has the time of the latest of them, so a cost never leaves the window early.
+-- A log is a list that alternates times and costs, oldest first. To bound its size, starts that are close together
+-- share an entry. The entry has the time of the latest of them, so a cost never leaves the window early.
 --
--- On a bucket:
---   log, used   the starts within the period in force, and the sum of their costs
---   past        earlier starts that are within `span`. They count again if a longer period comes back into force
---   span        the longest period that the limit has, or has had lately
---   span_until  when the starts that were made before the last change of numbers will all have left `span`
---   forgotten   the time of the newest start that has been dropped
+-- `bucket.log` holds the starts within the period in force. A change of numbers must not forget starts that a longer
+-- period would still count, so `bucket.past` holds older ones for as long as `bucket.span`.
 
 -- luacheck: globals window
 -- luacheck: read globals buckets
 -- luacheck: read globals NEVER ceil max min now
 
-local STEPS = 200 -- a window is counted in about this many steps, which costs up to 0.5% of the rate
+-- A window is counted in about this many steps, which costs up to 0.5% of the rate.
+local STEPS = 200
+-- A log with more entries than this is merged into longer steps.
 local MOST_ENTRIES = 250
 
 local function merge_or_push(log, time, cost, step)
@@ -26,7 +24,7 @@ local function merge_or_push(log, time, cost, step)
   end
 end
 
--- Adds a start, and returns the log. The steps of a long period are a second each until there are too many.
+-- Adds a start, and returns the log. A long period has steps of one second until there are too many entries.
 local function append(log, time, cost, period)
   merge_or_push(log, time, cost, min(period / STEPS, 1))
   if #log <= 2 * MOST_ENTRIES then return log end
@@ -54,7 +52,8 @@ local function sort_out(bucket, period)
   bucket.log, bucket.used, bucket.past = log[1] and log, log[1] and used, past[1] and past
 end
 
--- Brings the record up to the present. `changed` says that the limit's numbers are not those of the last call.
+-- Brings the log up to the present. `changed` says that the limit's numbers have changed since the bucket was last
+-- used.
 function window.advance(bucket, limit, changed)
   if changed then
     local starts = bucket.log or bucket.past
@@ -68,13 +67,14 @@ function window.advance(bucket, limit, changed)
   if changed or (bucket.log and bucket.log[1] + limit.period <= now) then sort_out(bucket, limit.period) end
 end
 
--- The first time at which the window has room for this cost; NEVER if it is more than the whole budget.
+-- Returns the first time at which the window has room for this cost, or NEVER if it is more than the whole budget.
 function window.opens(bucket, cost)
   local limit, log = buckets.numbers(bucket), bucket.log
   if not limit.count then return now end
   if cost > limit.count then return NEVER end
   local excess, time, i = (bucket.used or 0) + cost - limit.count, now, 1
-  while excess > 1e-9 and log[i] do -- fractional costs do not add up exactly
+  -- Fractional costs do not add up exactly, so a tiny excess counts as none.
+  while excess > 1e-9 and log[i] do
     excess, time, i = excess - log[i + 1], log[i] + limit.period, i + 2
   end
   return time
@@ -89,7 +89,8 @@ end
 
 -- Changes the cost of the start that was recorded for `time`, unless that start has been dropped.
 function window.correct(bucket, time, change)
-  time = time - 1e-6 -- it comes back from the worker with a rounding error
+  -- The time comes back from the worker with a rounding error.
+  time = time - 1e-6
   if time <= max(bucket.forgotten or 0, now - bucket.span) then return end
   local past = bucket.past
   local log = past and time <= past[#past - 1] and past or bucket.log or {}

@@ -1,20 +1,27 @@
--- Batches. A batch's record has an id of its own beside the public one, so that an outcome that arrives after a
--- delete cannot land in a new batch of the same name.
+-- Finds, stops, retries and deletes batches, and records their items' outcomes. lifecycle.lua does what follows from
+-- those changes.
 --
--- A batch is `sealed` once all its items are stored, `stopped` by a cancel or by failures, and `ended` when every
--- item has an outcome. A `streamed` one has a single collector, which frees outcomes as it reads them.
+-- A producer opens a batch and appends its items in chunks. The batch is `sealed` once all its items are stored,
+-- `stopped` by a cancel or by failures, and `ended` when it is sealed and every item has an outcome. A `streamed` batch
+-- belongs to a map or a run, whose one collector frees the outcomes as it reads them.
+--
+-- Users know a batch by its `name`. Its record has a separate `id`, so that an outcome that arrives after a delete
+-- cannot land in a new batch of the same name.
 
 -- luacheck: globals batches
 -- luacheck: read globals entries keys leases lifecycle limits outages singles trials
 -- luacheck: read globals NEVER PRODUCER_SILENCE call db max milliseconds min now refusal set_fields
 
+-- The most seconds for which a deleted batch is remembered, so that a reader is told that it has expired.
 local TOMBSTONE = 30 * 86400
 
--- Its timer fires only while something runs.
+-- Whether the batch is past its `keep`. Its record may still be there, since timers fire only while some process calls.
 function batches.has_expired(batch)
   return batch.ended and not batch.streamed and batch.ended + batch.keep <= now
 end
 
+-- Returns the batch of this name. Otherwise it returns nil, a refusal, and the record if it has expired but is still
+-- there.
 function batches.find(name)
   local id = call('HGET', keys.names, name)
   local batch = id and db.batches:get(id)
@@ -25,21 +32,25 @@ function batches.find(name)
   return nil, refusal('NotFound', string.format("no batch has the id '%s'", name))
 end
 
+-- Whether the batch's items may start.
 function batches.is_running(id)
   local batch = db.batches:get(id)
   return batch and not batch.stopped
 end
 
+-- Returns when the batch's producer will be taken for dead, unless it calls again.
 function batches.producer_given_up_at(batch)
   return max(batch.heard + PRODUCER_SILENCE, outages.patient_until(batch.heard, PRODUCER_SILENCE))
 end
 
+-- Whether the producer gave up, or fell silent, before it had stored every item.
 function batches.is_abandoned(batch)
   if batch.sealed then return false end
   return batch.abandoned or now >= batches.producer_given_up_at(batch)
 end
 
--- The batch that a producer is filling, having stored `offset` items; or nil and why it cannot go on.
+-- Returns the batch for a producer that has stored `offset` items, and notes that the producer is alive. If the
+-- producer cannot go on, it returns nil and a refusal.
 function batches.check_writer(id, writer, offset)
   local batch = db.batches:get(id)
   if not batch or batch.deleted or batch.total < offset then
@@ -53,14 +64,18 @@ function batches.check_writer(id, writer, offset)
   return batch
 end
 
--- Cancels what has not started. `why` is 'cancelled' or 'failures'.
+-- Has the batch's timer cancel the items that have not started. `why` is 'cancelled' or 'failures'. A cancel also stops
+-- the items that are running.
 function batches.stop(batch, why)
   batch.stopped, batch.sweeping, batch.requeue_from = why, true, nil
-  batch.trial = nil -- A retry by an earlier release would carry it on.
+  -- The trial is dropped here, because a retry by an earlier release would carry it on.
+  batch.trial = nil
   if why == 'cancelled' and batch.running > 0 then leases.signal_cancel(batch.id) end
   lifecycle.touch(batch)
 end
 
+-- Stores outcomes that all have one state. `ids` are the items' indexes, `list` their entries, and `results` their
+-- packed results.
 function batches.record(id, state, ids, list, results)
   local batch = db.batches:get(id)
   if not batch or batch.deleted then return end
@@ -85,7 +100,8 @@ function batches.record(id, state, ids, list, results)
   lifecycle.touch(batch)
 end
 
--- An attempt at an item raised `error`, an `Error` of outcome.py. Returns the lane in which the item goes on.
+-- Notes that an attempt at an item raised `error`, an `Error` of outcome.py. The first error that has a traceback is
+-- kept. Returns the lane in which the item goes on.
 function batches.note_error(lane, error)
   local batch = db.batches:get(lane.batch)
   if not batch or batch.deleted then return lane end
@@ -106,6 +122,8 @@ function batches.call_back(batch)
   end
 end
 
+-- Deletes the batch's data at once. Its record stays until its lanes have been swept. `token` lets a delete that is
+-- repeated recognise its own tombstone.
 function batches.delete(batch, token)
   if not batch.ended then batches.call_back(batch) end
   batches.stop(batch, 'cancelled')
@@ -114,7 +132,7 @@ function batches.delete(batch, token)
   call('HDEL', keys.names, batch.name)
   call('HDEL', keys.headers, batch.id, batch.id .. ':on_done')
   call('UNLINK', keys.outcomes(batch.id), keys.failed(batch.id), keys.first_error(batch.id))
-  -- In step with `keep`, or short-lived batches would leave far more marks than results.
+  -- The tombstone's life follows `keep`, or short-lived batches would leave far more tombstones than results.
   local marked = min(TOMBSTONE, max(60, 4 * batch.keep))
   if not batch.streamed then call('SET', keys.gone(batch.name), token or '', 'PX', milliseconds(marked)) end
 end
@@ -127,11 +145,12 @@ function batches.reopen(batch)
   lifecycle.touch(batch)
 end
 
+-- Whether every item that is stored so far has an outcome.
 function batches.is_drained(batch)
   return batch.succeeded + batch.failed + batch.cancelled == batch.total and not batch.requeue_from
 end
 
--- The `Progress` of records.py.
+-- Returns the `Progress` of records.py.
 function batches.progress(batch)
   return {
     total = batch.total, succeeded = batch.succeeded, failed = batch.failed, cancelled = batch.cancelled,

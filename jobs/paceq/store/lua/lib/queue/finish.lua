@@ -1,17 +1,24 @@
--- What a worker reports of its attempts: each is a `Report` of records.py.
+-- Commits what a worker reports of its attempts. Each report is a `Report` of records.py.
+--
+-- The jobs are taken from the lease and their slots are freed. Their limits then learn how the attempts went, and the
+-- report's ending decides where the jobs go. The jobs that they send on are stored in the same step, so those are sent
+-- if and only if the ending is committed.
 
 -- luacheck: globals finish
 -- luacheck: read globals auto batches buckets entries groups jobs keys lanes leases memory rate singles throttle
 -- luacheck: read globals args call db next_blob
 
+-- A function for each `Ending` of records.py. It is given the lane, the report, the jobs' entries and the report's
+-- blobs.
 local endings = {}
 
+-- The jobs have their outcomes. The blobs are their results.
 local function conclude(lane, report, list, blobs)
   jobs.conclude(lane, report.ending, report.ids, list, blobs, report.keep)
 end
 endings.succeeded, endings.failed = conclude, conclude
 
--- A retry may have taken the cancel back while the job was stopping. It then runs again.
+-- A retry may have taken the cancel back while the job was stopping. The job then runs again.
 function endings.cancelled(lane, report, list, blobs)
   local stands
   if lane.batch then
@@ -22,21 +29,23 @@ function endings.cancelled(lane, report, list, blobs)
   if stands then conclude(lane, report, list, blobs) else jobs.queue(lane, list, true) end
 end
 
--- Another attempt: its blob is the new entry.
+-- The job gets another attempt. The blob is its new entry.
 function endings.retry(lane, report, _, blobs)
   jobs.queue(lane, blobs, true, report.delay)
 end
 
--- The worker knows of limits that the job's producer did not.
+-- The worker knows of limits that the job's producer did not, so the job moves to the lane that has them.
 function endings.moved(lane, report, _, blobs)
   local group = groups.open(report.route, db.groups:get(lane.gate).alone)
   jobs.queue(lanes.open(group, lane.batch, report.keys), blobs)
 end
 
+-- The worker hands the jobs back, with no attempt used.
 function endings.returned(lane, _, list)
   jobs.queue(lane, list, true)
 end
 
+-- The service refused the job for going too fast.
 function endings.throttled(lane, report, list)
   local entry = entries.read(list[1])
   local delay = throttle.refused(buckets.of(lane), entry, report)
@@ -48,9 +57,10 @@ function endings.throttled(lane, report, list)
   end
 end
 
--- Only a slot was left: the job had its outcome when it overran.
+-- A job that was abandoned has stopped at last. It has its outcome already, so only its slot was left to free.
 function endings.released() end
 
+-- Tells the lane's buckets of unused permits, true costs, answers and durations.
 local function inform_limits(lane, report, list)
   local succeeded = report.ending == 'succeeded'
   for i, bucket in ipairs(buckets.of(lane)) do
@@ -74,6 +84,7 @@ local function read_blobs(count)
   return blobs
 end
 
+-- Commits one report, and reads its blobs.
 function finish.apply(lease, report)
   local blobs, outbox = read_blobs(report.blobs or 0), read_blobs(#(report.sends or {}))
   local fields = {}
@@ -85,6 +96,7 @@ function finish.apply(lease, report)
 
   local lane = db.lanes:get(report.lane)
   if report.abandoned_as then
+    -- The job gets its outcome but has not stopped. An empty entry keeps its slot until it does.
     call('HSET', keys.held(lease.id), lane.id .. report.abandoned_as, '')
   else
     leases.hold(lease, lane, -#list)

@@ -1,8 +1,10 @@
--- A group holds the lanes of one queue, actor, priority and list of limits. Claims rotate over groups, so what
--- a claim costs does not depend on how many lanes or jobs there are.
+-- A lane group, or group, holds the lanes that have the same queue, actor, priority and list of limits.
 --
--- A group is `unresolved` when its jobs' limits are not known yet (a worker will work them out and move them),
--- and `alone` when its jobs are suspected of killing their process.
+-- Claims rotate over groups and check a group's shared limits once, so the cost of a claim does not depend on how many
+-- lanes or jobs there are. A group is in that rotation, `keys.ready`, while it has a lane in turn and is not resting.
+-- It exists only while it has a job.
+--
+-- Stored data calls a group a gate: in the field `gate`, the key `gates` and the timer kind `gate`.
 
 -- luacheck: globals groups timers
 -- luacheck: read globals keys limits
@@ -10,10 +12,13 @@
 
 local rotated
 each_call(function()
-  -- An idle worker is woken for each hinted group when the call ends, unless the group was found blocked.
+  -- `hinted` is the set of the groups that may have new work. When the call ends, an idle worker is woken for each,
+  -- unless the claim found it blocked. `blocked` gives the time to look at each blocked group again.
   groups.hinted, groups.blocked, rotated = {}, {}, 0
 end)
 
+-- Returns the group for a `Route` of records.py, and makes it if need be. `alone` asks for the group of suspects
+-- (leases.lua).
 function groups.open(route, alone)
   local specs = route.limits or {}
   local identity = {route.queue, route.actor, route.priority, route.keep, route.unresolved or false, alone or false}
@@ -37,7 +42,8 @@ end
 function groups.rest(group, time)
   group.resting = true
   call('ZREM', keys.ready, group.turn .. group.id)
-  timers.set('gate', group.id, min(time, now + 0.8)) -- so a change of its limit still acts within a second
+  -- The rest is short, so that a change of the limit still acts within a second.
+  timers.set('gate', group.id, min(time, now + 0.8))
 end
 
 local function stop_resting(group)
@@ -48,6 +54,7 @@ local function stop_resting(group)
   end
 end
 
+-- Notes that the group may have work for an idle worker.
 function groups.hint(group_id)
   stop_resting(db.groups:get(group_id))
   groups.hinted[group_id] = true
@@ -59,12 +66,12 @@ function groups.rotate(group)
   stop_resting(group)
   if group.turn then call('ZREM', keys.ready, group.turn .. group.id) end
   rotated = rotated + 1
-  -- Members of equal score sort as text, so a time in front of the id orders them.
+  -- Members that have the same score sort as text, so a time in front of the id puts them in order.
   group.turn = group.turns > 0 and string.format('%016.0f', now * 1e6 + rotated) or nil
   if group.turn then call('ZADD', keys.ready, group.priority, group.turn .. group.id) end
 end
 
--- The ids of the groups that have a lane in turn: a list for each priority, most urgent first.
+-- Returns the ids of the groups in the rotation, as one list for each priority, most urgent first.
 function groups.ready()
   local listed, levels, priority = call('ZRANGE', keys.ready, 0, -1, 'WITHSCORES'), {}, nil
   for i = 1, #listed, 2 do
@@ -74,6 +81,7 @@ function groups.ready()
   return levels
 end
 
+-- Drops the groups that this call has emptied, with their declarations.
 function groups.tidy()
   for id, group in pairs(db.groups.loaded) do
     if group and group.waiting + group.delayed + group.running == 0 then

@@ -1,10 +1,13 @@
--- The moves that batch items and single jobs share: into a lane, and to an outcome.
+-- The two moves that batch items and single jobs share: into a lane, and to an outcome.
+--
+-- Callers use these functions so that they need not know which kind of job a lane holds. Throughout the library, `list`
+-- is a list of packed entries, and `packed` is one.
 
 -- luacheck: globals jobs
 -- luacheck: read globals batches buckets entries groups keys lanes singles
 -- luacheck: read globals call db now
 
--- `results` are packed `Result`s. `keep` is how long a single job's outcome stays.
+-- Stores the jobs' outcomes. `results` are packed `Result`s. `keep` is how many seconds a single job's outcome stays.
 function jobs.conclude(lane, state, ids, list, results, keep)
   if lane.batch then
     batches.record(lane.batch, state, ids, list, results)
@@ -13,7 +16,8 @@ function jobs.conclude(lane, state, ids, list, results, keep)
   end
 end
 
--- No worker sees these failures, so they wait for the next one that reports its measures.
+-- Counts jobs that the store itself has failed. No worker sees them fail, so the next one that reports its measures
+-- takes the count.
 local function count_aborted(group, kind, count)
   local names = {}
   for i, spec in ipairs(group.limits) do names[i] = spec.name end
@@ -21,7 +25,7 @@ local function count_aborted(group, kind, count)
   call('EXPIRE', keys.aborted, 86400)
 end
 
--- Ends jobs for a reason of the store's own.
+-- Ends jobs for a reason of the store's own, with an error of the type `kind`.
 function jobs.abort(lane, list, state, kind, message, keep)
   local ids, results = {}, {}
   for i, packed in ipairs(list) do
@@ -32,6 +36,7 @@ function jobs.abort(lane, list, state, kind, message, keep)
   jobs.conclude(lane, state, ids, list, results, keep)
 end
 
+-- Fails a job whose last attempt ended with no result, and counts that attempt. `entry` is a table from `entries.read`.
 function jobs.fail_attempt(lane, entry, kind, message)
   entry.attempts = entry.attempts + 1
   jobs.abort(lane, {entries.write(entry)}, 'failed', kind, message)
@@ -58,6 +63,7 @@ function jobs.fail_if_too_costly(lane, packed)
   return false
 end
 
+-- Whether the group's jobs have costs of their own. Otherwise each costs 1.
 function jobs.is_weighted(group)
   for _, spec in ipairs(group.limits) do
     if spec.weighted then return true end
@@ -81,7 +87,8 @@ function jobs.queue(lane, list, to_front, delay)
   end
 end
 
--- The lane for jobs that come back after their end. A worker works their limits out anew, from today's code.
+-- Returns the lane for jobs that are retried after their end. It has no limits: a worker works them out from its
+-- present code, and moves the jobs.
 function jobs.unresolved_lane(origin, batch_id)
   local route = {queue = origin.queue, actor = origin.actor, priority = origin.priority, keep = origin.keep}
   route.unresolved = true

@@ -1,8 +1,12 @@
--- A lane is a FIFO of jobs with the same group, batch and limit keys. While jobs wait in it, it is either in its
--- group's rotation (`in_turn`) or `parked` on one key.
+-- Stores the jobs that wait. A lane is a FIFO of the jobs that have the same group, batch and limit keys.
 --
--- A batch's lane is a list of entries, which is compact. A lane of single jobs is a sorted set of ids, so that
--- one can be found and cancelled.
+-- All the jobs of a lane draw on the same buckets, so if the first cannot start, none can, and a claim need not look
+-- further. rotation.lua decides which lane is served next. A lane exists only while it has a job that is waiting,
+-- delayed or running.
+--
+-- A batch's lane is a list of entries, which is compact. A lane of single jobs is a sorted set of ids, with the entries
+-- in a hash, so that one job can be found and cancelled. Delayed jobs wait in a second sorted set, and the lane's timer
+-- moves them to the front when they are due.
 
 -- luacheck: globals lanes timers
 -- luacheck: read globals buckets entries groups keys rotation
@@ -11,13 +15,14 @@
 local sequence
 each_call(function() sequence = 0 end)
 
--- Scores that keep the order of additions within one script.
+-- Returns a score for the present time that keeps the order of additions within one call.
 function lanes.next_score()
   sequence = sequence + 1
   return now + sequence * 1e-6
 end
 
--- Anything after `limit_keys` sets a lane apart from the usual one for those jobs.
+-- Returns the lane for these jobs, and makes it if need be. Any further arguments give a separate lane for the same
+-- group, batch and keys.
 function lanes.open(group, batch_id, limit_keys, ...)
   local id = short_hash(group.id, batch_id or false, limit_keys or {}, ...)
   return db.lanes:get(id) or db.lanes:put({
@@ -25,11 +30,13 @@ function lanes.open(group, batch_id, limit_keys, ...)
   })
 end
 
+-- Returns the batch or queue whose sweep empties this lane.
 local function owner(lane)
   return lane.batch or 'queue:' .. db.groups:get(lane.gate).queue
 end
 
--- `state` is 'waiting', 'delayed' or 'running'. Groups and batches carry their lanes' sums.
+-- Changes the lane's count of jobs in `state`, which is 'waiting', 'delayed' or 'running'. Its group and its batch keep
+-- the sums of their lanes' counts.
 function lanes.count(lane, state, change)
   local group, batch = db.groups:get(lane.gate), lane.batch and db.batches:get(lane.batch)
   lane[state], group[state] = lane[state] + change, group[state] + change
@@ -40,7 +47,8 @@ function lanes.count(lane, state, change)
   end
 end
 
--- What stands for an entry in the lane's own keys.
+-- Returns what the lane's list or sorted set holds for this entry. For a single job that is its id, and the entry is
+-- stored apart.
 local function member(lane, packed)
   if #packed > (lane.largest or 0) then lane.largest = #packed end
   if lane.batch then return packed end
@@ -49,6 +57,7 @@ local function member(lane, packed)
   return id
 end
 
+-- Returns the entries for these members. With `remove`, those of single jobs are also deleted.
 local function entries_of(lane, members, remove)
   if lane.batch or #members == 0 then return members end
   local found = call('HMGET', keys.entries, unpack(members))
@@ -82,10 +91,11 @@ function lanes.delay(lane, packed, due)
   call('ZADD', keys.later(lane.id), due, member(lane, packed))
   lanes.count(lane, 'delayed', 1)
   timers.set_sooner('lane', lane.id, due)
-  groups.hint(lane.gate) -- so that a worker learns when to look
+  -- An idle worker is woken, so that it learns when to look again.
+  groups.hint(lane.gate)
 end
 
--- How many of the lane's entries, up to `count`, one call may move with so many bytes to spend.
+-- Returns how many of the lane's entries, up to `count`, fit in about so many bytes.
 function lanes.fitting(lane, count, bytes)
   return min(count, ceil(bytes / (lane.largest or 1)))
 end
@@ -102,6 +112,7 @@ local function removed(lane, count)
   end
 end
 
+-- Takes up to `count` jobs from the front of the lane, and returns their entries.
 function lanes.pop(lane, count)
   local key = keys.waiting(lane.id)
   local members
@@ -150,7 +161,8 @@ function lanes.remove(lane, id)
   return entries_of(lane, {id}, true)[1]
 end
 
--- Hands what waits in a batch's or queue's lanes to `dispose`, for one step. Returns whether that was all.
+-- Takes waiting and delayed jobs out of the lanes of a batch or queue, and hands them to `dispose`, as far as the
+-- timers' budget goes. Returns whether that was all of them.
 function lanes.sweep(owner_id, dispose)
   while timers.budget > 0 do
     local id = call('SRANDMEMBER', keys.owned(owner_id))
@@ -168,11 +180,13 @@ function lanes.sweep(owner_id, dispose)
       call('SREM', keys.owned(owner_id), id)
     end
     if #list > 0 then dispose(lane, list) end
+    -- Visiting a lane costs about as much as moving 8 entries.
     timers.budget = timers.budget - max(#list, ceil(STEP * entries.bytes(list) / STEP_BYTES)) - 8
   end
   return false
 end
 
+-- Drops the lanes that this call has emptied.
 function lanes.tidy()
   for id, lane in pairs(db.lanes.loaded) do
     if lane and lane.waiting + lane.delayed + lane.running == 0 then

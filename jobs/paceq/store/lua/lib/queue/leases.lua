@@ -1,14 +1,24 @@
--- A lease is a process's right to the jobs and slots that it holds. Whatever ends a lease gives them all back.
+-- A lease is a process's right to the jobs and slots that it holds. This module opens, renews and ends leases, and
+-- wakes idle workers.
+--
+-- A process has one lease, however many jobs it runs, so a renewal costs the same for any number. Every exchange renews
+-- it. If a term passes with no renewal, its timer ends it in another process's call. Whatever ends a lease frees its
+-- slots and puts its jobs back at the front of their lanes.
+--
+-- A job may be what killed its process. So each job counts its losses, and after a few it becomes a suspect, which runs
+-- in a process of its own. If that process dies too, the job fails, and the jobs that ran beside it are unharmed.
 
 -- luacheck: globals leases timers
 -- luacheck: read globals buckets entries groups holders inbox jobs keys lanes limits outages
 -- luacheck: read globals LEASE_TERM args call db max now
 
+-- A renewal is written at most once in this many seconds, since a busy worker calls thousands of times per second. The
+-- lease lasts that much longer to make up for it.
 local RENEW_EVERY = 0.25
-local SUSPECT = 2 -- losses after which a job runs alone, so that the next one is surely its own doing
+-- The number of losses after which a job runs alone.
+local SUSPECT = 2
 
 function leases.renew(lease)
-  -- Busy workers call thousands of times a second.
   if now - lease.renewed > RENEW_EVERY then
     lease.renewed = now
     timers.set('lease', lease.id, now + LEASE_TERM + RENEW_EVERY)
@@ -16,7 +26,7 @@ function leases.renew(lease)
   end
 end
 
--- `worker` is a `WorkerInfo` of records.py.
+-- Stores or updates who holds the lease, and what it serves and declares. `worker` is a `WorkerInfo` of records.py.
 function leases.describe(id, worker)
   local before = db.workers:get(id)
   worker.id, worker.since = id, before and before.since or now
@@ -33,6 +43,8 @@ function leases.open(id, worker)
   return db.leases:put({id = id, address = args.address, running = 0, renewed = 0})
 end
 
+-- Whether the lease's worker has both the group's queue and its actor. So a job for a newer deploy waits for a worker
+-- that knows it.
 function leases.serves(id, group)
   local found = call('SMISMEMBER', keys.serves(id), 'queue:' .. group.queue, 'actor:' .. group.actor)
   return found[1] + found[2] == 2
@@ -47,7 +59,7 @@ function leases.wake_all()
   for _, id in ipairs(call('ZRANGE', keys.idle, 0, -1)) do leases.wake(id) end
 end
 
--- Wakes the least busy worker of each hinted group. It wakes the next if it leaves work behind.
+-- Wakes the least busy idle worker for each hinted group. That worker's claim wakes the next if it leaves work behind.
 function leases.wake_for_hints()
   local idle = next(groups.hinted) and call('ZRANGE', keys.idle, 0, -1) or {}
   for group_id in pairs(#idle > 0 and groups.hinted or {}) do
@@ -73,7 +85,8 @@ function leases.signal_cancel(id)
   end
 end
 
--- Counts `change` more jobs of the lane as running under the lease, with a slot each in its limits.
+-- Counts `change` more of the lane's jobs as running under the lease, each with a slot in every limit. A negative
+-- `change` frees them.
 function leases.hold(lease, lane, change)
   local specs = db.groups:get(lane.gate).limits
   lease.running = lease.running + change
@@ -83,6 +96,7 @@ function leases.hold(lease, lane, change)
   end
 end
 
+-- Queues a job of a lease that has ended again, or fails it if it was a suspect and its process died.
 local function give_back(lane, entry, cause)
   local group = db.groups:get(lane.gate)
   if cause ~= 'stopped' and group.alone then
@@ -98,16 +112,19 @@ local function give_back(lane, entry, cause)
   jobs.queue(lane, {entries.write(entry)}, true)
 end
 
--- `cause` is 'stopped' (in good order), 'died', or 'overdue' (killed, as it had frozen with every job overdue).
+-- Ends a lease. `cause` is one of these:
+--   stopped   The process left in good order, so its jobs count no loss.
+--   died      The process crashed or fell silent.
+--   overdue   The process was killed because it had frozen, with every job past its timeout.
 function leases.release(lease, cause)
   local held, lost = call('HGETALL', keys.held(lease.id)), {}
   for i = 1, #held, 2 do
     local lane = db.lanes:get(held[i]:sub(1, 16))
     leases.hold(lease, lane, -1)
-    -- An empty entry is only a slot: its job has an outcome already.
+    -- An empty entry stands for the slot of an abandoned job, which has its outcome already.
     if held[i + 1] ~= '' then lost[#lost + 1] = {lane = lane, entry = entries.read(held[i + 1])} end
   end
-  -- Each goes to the front of its lane, so the last goes first.
+  -- Each job goes to the front of its lane, so the highest index goes first to keep a batch in order.
   table.sort(lost, function(a, b) return (tonumber(a.entry.id) or 0) > (tonumber(b.entry.id) or 0) end)
   for _, job in ipairs(lost) do give_back(job.lane, job.entry, cause) end
 
@@ -120,7 +137,7 @@ function leases.release(lease, cause)
   db.leases:drop(lease.id)
   db.workers:drop(lease.id)
   holders.reconsider()
-  -- It may have been the one that was woken for a group, or that knew when to look again.
+  -- This worker may have been the one that was woken for a group, or the only one that knew when to look again.
   leases.wake_all()
 end
 

@@ -1,17 +1,24 @@
--- What becomes of a batch after each change, and as time passes.
+-- Moves each batch on after a change, and as time passes.
+--
+-- Code that changes a batch calls `touch`. Before the call ends, `review` looks at each touched batch once: it ends the
+-- batch if it is complete, sends its callback, wakes its collectors and sets its timer. The timer does the work that is
+-- too long for one call, a step at a time: it cancels the items of a stopped batch, or queues failed items again for a
+-- retry. In the end it deletes the batch.
 
 -- luacheck: globals lifecycle timers
 -- luacheck: read globals batches entries inbox jobs keys lanes outages trials
 -- luacheck: read globals NEVER PRODUCER_SILENCE call db each_call max milliseconds min now
 
+-- The batches that this call has touched, by id.
 local changed
 each_call(function() changed = {} end)
 
--- Has `review` look at the batch when the script ends.
+-- Has the batch reviewed before the call ends.
 function lifecycle.touch(batch)
   changed[batch.id] = batch
 end
 
+-- Queues the next failed and cancelled items again. The first step also takes back the stop.
 local function requeue_step(batch)
   if batch.requeue_from == 0 then
     batch.stopped, batch.streak, batch.strikes, batch.has_error = nil, 0, 0, nil
@@ -36,10 +43,12 @@ local function requeue_step(batch)
   jobs.queue(jobs.unresolved_lane(batch, batch.id), list)
 end
 
+-- Returns when the batch is to be deleted, or a false value if that is not known yet.
 local function expiry(batch)
   if batch.streamed then return max(batch.heard + batch.keep, outages.patient_until(batch.heard)) end
   if batch.sealed then return batch.ended and batch.ended + batch.keep end
-  -- Its producer may be slow or dead. What it stored was accepted all the same.
+  -- The batch is not sealed, so its producer is slow or dead. The items that it stored were accepted and must still
+  -- run.
   local quiet = max(batch.heard + PRODUCER_SILENCE, batch.recorded or 0)
   return batches.is_drained(batch) and max(quiet + batch.keep, outages.patient_until(batch.heard, PRODUCER_SILENCE))
 end
@@ -56,7 +65,7 @@ function timers.handlers.batch(id)
   lifecycle.touch(batch)
 end
 
--- Files the batch for inspections, so that they need not read every batch that has ended.
+-- Files the batch in the lists that inspections read, so that they need not read every batch that has ended.
 local function relist(batch)
   local stage = batch.deleted and 'deleted' or batch.ended and 'ended' or 'unfinished'
   local failing = batch.failed > 0 and not (batch.deleted or batch.streamed)
@@ -70,7 +79,8 @@ local function relist(batch)
 end
 
 local function review(batch)
-  if not batch.stopped then batch.called_back = nil end -- A retry by an earlier release leaves it set.
+  -- A retry by an earlier release leaves `called_back` set.
+  if not batch.stopped then batch.called_back = nil end
   if trials.is_lost(batch) and not batch.requeue_from and batch.waiting + batch.delayed > 0 then
     batches.stop(batch, 'failures')
   end
@@ -86,6 +96,7 @@ local function review(batch)
   local awaits_producer = batch.stopped and not (batch.sealed or batch.deleted) and batches.is_drained(batch)
   if awaits_producer and batches.is_abandoned(batch) then batches.call_back(batch) end
   relist(batch)
+  -- A collector waits for one index, for 'any' outcome, or for the 'end'.
   inbox.notify('batch:' .. batch.id, function(wanted)
     return batch.ended or batch.deleted or wanted == 'any' or call('HEXISTS', keys.outcomes(batch.id), wanted) == 1
       or ((batch.stopped or batch.abandoned) and batches.is_drained(batch))
@@ -99,6 +110,7 @@ local function review(batch)
   if batch.deleted and not batch.sweeping then db.batches:drop(batch.id) end
 end
 
+-- Reviews the batches that have been touched.
 function lifecycle.tidy()
   for _, batch in pairs(changed) do review(batch) end
   changed = {}

@@ -1,4 +1,4 @@
--- What may start on a server that is at its `maxmemory`.
+-- Decides what may start on a server that is at its `maxmemory`.
 --
 -- Claims cannot simply stop there, since running its jobs may be the only thing that empties the server. Nor can they
 -- go on, since results may be far larger than arguments. So while the server is full, `meta.added` counts the bytes
@@ -11,11 +11,16 @@
 -- luacheck: read globals batches entries keys rotation
 -- luacheck: read globals call db each_call min now refusal
 
+-- The bytes that a batch or group may add to a full server before its jobs must wait.
 local ALLOWANCE = 256 * 1024
-local MOST_SENT = 16 * 2 ^ 20 -- Past this, the jobs that are running can send no more.
-local OUTCOME = 64 -- about what Redis spends on an item's outcome, beyond its bytes
-local LOOK_AGAIN = 0.1 -- Nothing announces that there is room, so workers ask this often.
+-- Once a batch or group has added this many bytes, its running jobs can send no more.
+local MOST_SENT = 16 * 2 ^ 20
+-- About how many bytes Redis spends on an item's outcome, beyond the outcome's own.
+local OUTCOME = 64
+-- The seconds between a worker's looks while jobs wait for room, since nothing announces that there is some.
+local LOOK_AGAIN = 0.1
 
+-- The set of the lanes that this call has held back.
 local passed_over
 each_call(function() passed_over = {} end)
 
@@ -42,7 +47,8 @@ function memory.holds_back(lane)
   if not meta.added or (meta.added[account] or 0) <= ALLOWANCE then return false end
   local batch = lane.batch and db.batches:get(lane.batch)
   if batch and batch.streamed and call('EXISTS', keys.outcomes(batch.id)) == 0 then
-    meta.added[account] = nil -- Its collector has freed all that it added.
+    -- The batch's collector has freed all that it added.
+    meta.added[account] = nil
     return false
   end
   return true
@@ -64,7 +70,7 @@ function memory.pass_over(lane)
   return again
 end
 
--- After a claim: whether it left jobs waiting for room. If so, this settles when the worker is to look again.
+-- Returns whether the claim left jobs waiting for room. If so, it also sets when the worker is to look again.
 function memory.review_claim()
   if not next(passed_over) then return false end
   claim.look_again = #claim.grants > 0 and min(claim.look_again, now + LOOK_AGAIN) or now + LOOK_AGAIN
@@ -87,6 +93,7 @@ function memory.takes_send(sender, packed)
   return true
 end
 
+-- Returns the reply for a write that a full server does not take.
 function memory.refusal()
   return refusal('StoreFull',
     'the store is out of memory: let workers drain it, delete finished batches, or raise maxmemory')

@@ -1,10 +1,16 @@
--- How long to wait for a silent process when Redis may have been away.
+-- Keeps an outage of Redis from being taken for the death of the processes that could not reach it.
+--
+-- Workers call every few seconds. So when none has called for half a lease's term, Redis may have been away, and the
+-- next call is noted as its return. Leases and producers then get a fresh term from that return before they are given
+-- up.
 
 -- luacheck: globals meta outages
 -- luacheck: read globals LEASE_TERM now
 
-local RETURNS = 4 -- Together they span more than the longest term.
+-- How many earlier returns are kept. Together they span more than the longest term.
+local RETURNS = 4
 
+-- Called first by each command that renews leases or fires timers.
 function outages.notice_return()
   if now - meta.seen > LEASE_TERM / 2 then
     meta.returns = meta.returns or {}
@@ -15,9 +21,9 @@ function outages.notice_return()
   if now - meta.seen > 0.5 then meta.seen = now end
 end
 
--- A process last heard at `heard` is not given up for dead before this time, as it may not have been able to call.
--- It gets one term from the first return that followed. Later returns give it no more: a series of short-lived
--- processes looks like a series of outages, and would keep a dead one's slots taken for ever.
+-- Returns the time before which a process that was last heard at `heard` must not be taken for dead. It gets one `term`
+-- from the first return that followed. Later returns give it no more, because a series of short-lived processes looks
+-- like a series of outages, and would keep a dead one's slots taken for ever.
 function outages.patient_until(heard, term)
   for _, back in ipairs(meta.returns or {}) do
     if back > heard then return back + (term or LEASE_TERM) end

@@ -1,9 +1,15 @@
--- Jobs that were sent one at a time.
+-- Stores, ends, cancels and retries single jobs, which are the jobs that were sent one at a time.
+--
+-- Unlike a batch's item, a single job can be found by its id. While it is unfinished, `keys.jobs` gives its lane. Its
+-- entry is in `keys.entries` until it is claimed, and then with the lease that holds it. The few jobs that need more,
+-- such as progress or a unique key, also have a note. When the job ends, all that is replaced by an outcome under
+-- `keys.done`, which expires.
 
 -- luacheck: globals singles timers
 -- luacheck: read globals entries groups inbox jobs keys lanes leases twins
 -- luacheck: read globals call db milliseconds now
 
+-- Changes the count of an actor's unfinished jobs, and wakes the producers that wait for its backlog to shrink.
 local function count_pending(name, change)
   local actor = db.actors:get(name) or db.actors:put({id = name, pending = 0})
   actor.pending = actor.pending + change
@@ -14,6 +20,7 @@ local function count_pending(name, change)
   if actor.pending == 0 then db.actors:drop(name) end
 end
 
+-- Returns the job's note, and makes it if need be.
 function singles.note(id)
   return db.notes:get(id) or db.notes:put({id = id})
 end
@@ -22,7 +29,8 @@ function singles.is_cancelled(id)
   return (db.notes:get(id) or {}).cancelled
 end
 
--- Records which lane a job is in. A job that was cancelled while it ran ends here instead.
+-- Records which lane a job is in, and returns true. If the job was cancelled while it ran, this ends it and returns
+-- false.
 function singles.enter(lane, packed)
   local id = entries.id(packed)
   if call('HSET', keys.jobs, id, lane.id) == 1 then
@@ -34,6 +42,7 @@ function singles.enter(lane, packed)
   return true
 end
 
+-- Deletes the job's outcome. Returns whether it had one.
 function singles.forget_outcome(id)
   if call('ZREM', keys.failures, id) == 1 then timers.clear('failure', id) end
   return call('DEL', keys.done(id)) == 1
@@ -91,7 +100,8 @@ function singles.follow_up(send, packed)
   store(send, entries.write(entry))
 end
 
--- What is stored after an outcome, for a retry to go by. It ends with its own length.
+-- Packs the origin that is stored at the end of an outcome, which tells a retry where to queue the job. Its length
+-- comes after it, so that it can be found from the end.
 local function origin_of(group, unique)
   local origin = cmsgpack.pack({
     queue = group.queue, actor = group.actor, priority = group.priority, keep = group.keep,
@@ -100,6 +110,8 @@ local function origin_of(group, unique)
   return origin .. struct.pack('>BI4', 0xce, #origin)
 end
 
+-- Ends jobs that all have one state, and wakes whoever waits for them. `list` holds their entries and `results` their
+-- packed results. The outcomes stay for `keep` seconds, or else for the group's `keep`.
 function singles.record(group, state, ids, list, results, keep)
   keep = keep or group.keep
   local ttl, watches, stored = milliseconds(keep), {}, {}
@@ -129,7 +141,7 @@ function singles.record(group, state, ids, list, results, keep)
   end
 end
 
--- Where a finished job came from. It is stored last, before its length.
+-- Returns the origin of a stored outcome, as a table.
 function singles.origin(done)
   local length = struct.unpack('>I4', done, #done - 3)
   return cmsgpack.unpack(done:sub(-5 - length, -6))
@@ -139,7 +151,8 @@ function timers.handlers.failure(id)
   call('ZREM', keys.failures, id)
 end
 
--- Ends an unfinished job, or asks its worker to. With `delete`, no outcome is kept.
+-- Ends an unfinished job, or asks its worker to. With `delete`, no outcome is kept. Returns whether the job was
+-- unfinished.
 function singles.cancel(id, delete)
   local lane_id = call('HGET', keys.jobs, id)
   if not lane_id then return false end
@@ -150,6 +163,7 @@ function singles.cancel(id, delete)
   return true
 end
 
+-- Removes a job, finished or not. Returns whether there was one.
 function singles.delete(id)
   return singles.cancel(id, true) or singles.forget_outcome(id)
 end
@@ -171,6 +185,7 @@ function singles.retry(id)
   return true
 end
 
+-- Drops a queue's waiting and delayed single jobs, a step at a time, and keeps no outcomes.
 function timers.handlers.flush(queue)
   local function discard(lane, list) jobs.cancel(lane, list, 0) end
   if not lanes.sweep('queue:' .. queue, discard) then timers.set('flush', queue, now) end

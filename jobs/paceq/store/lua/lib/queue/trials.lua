@@ -1,20 +1,18 @@
--- A batch is on trial until its first success, so that a mistake in the job does not pay for every item and all its
--- retries. Once FAILURES attempts in a row have raised the same type of error, no other item starts. The items of the
--- last few of those attempts, the probes, are retried to their end. If anything succeeds, the trial is over and all
--- go on. If not, the batch stops. A batch that was given `max_failures` has no trial.
+-- Stops a batch whose job is broken, before it has paid for every item and all their retries.
 --
--- A batch's `trial` has:
---   succeeded   how many items had succeeded when it began, which a retry of the batch makes more than 0
---   error       the type of the last error
---   failures    how many attempts in a row have raised that
---   probes      the set of the ids of the probes' lanes
+-- A batch is on trial until its first success. Once FAILURES attempts in a row have raised the same type of error, no
+-- other item starts. The items of the last PROBES of those attempts, the probes, move to lanes of their own and are
+-- retried to their end. If anything succeeds, the trial is over and all items go on. If not, the batch stops. A batch
+-- that was given `max_failures` has no trial.
 
 -- luacheck: globals trials
 -- luacheck: read globals buckets lanes lifecycle rotation
 -- luacheck: read globals NEVER db now
 
 local FAILURES, PROBES = 100, 3
-local LOOK_AGAIN = 1 -- seconds; workers of an older release end a trial without waking the lanes that it holds
+-- The seconds after which a lane that a trial holds is examined again. Workers of an earlier release end a trial
+-- without waking those lanes.
+local LOOK_AGAIN = 1
 
 function trials.begin(batch)
   batch.trial = batch.max_streak and {succeeded = batch.succeeded, failures = 0, probes = {}}
@@ -25,6 +23,7 @@ local function waiting_room(batch)
   return buckets.get('', batch.id)
 end
 
+-- Returns the batch's trial, if it has one. A trial in which an item has succeeded is ended here.
 local function current(batch)
   if batch.trial and batch.succeeded > batch.trial.succeeded then
     batch.trial = nil
@@ -45,7 +44,7 @@ function trials.count_failure(batch, lane, error_type)
   if trial.failures <= FAILURES - PROBES then return lane end
   lane = lanes.open(db.groups:get(lane.gate), lane.batch, lane.keys, 'probes')
   trial.probes[lane.id] = true
-  -- It may hold probes of an earlier count, parked behind lanes that would use up every wake-up.
+  -- The lane may hold probes of an earlier count, and be parked behind lanes that would use up every wake-up.
   if lane.parked == waiting_room(batch).id then
     rotation.withdraw(lane)
     rotation.take_turn(lane)
@@ -53,12 +52,13 @@ function trials.count_failure(batch, lane, error_type)
   return lane
 end
 
--- How many of the lane's items may start. With none, the lane is parked.
+-- Returns how many of the lane's items may start. If none may, the lane is parked.
 function trials.admit(batch, lane)
   local trial = current(batch)
   if not trial or trial.failures == 0 or trial.probes[lane.id] then return NEVER end
-  if db.groups:get(lane.gate).unresolved then return NEVER end -- These are claimed only to be moved.
-  -- What is running may well fail too.
+  -- The items of an unresolved group are claimed only to be moved, and do not run.
+  if db.groups:get(lane.gate).unresolved then return NEVER end
+  -- The items that are running count too, since they may well fail.
   local room = FAILURES - trial.failures - batch.running
   if room <= 0 then
     rotation.park(lane, waiting_room(batch), now + LOOK_AGAIN)

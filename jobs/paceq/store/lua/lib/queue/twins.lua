@@ -1,7 +1,8 @@
--- Twins: when a send adds no job, because one that is unfinished will succeed or fail on its behalf.
+-- Finds out whether a send should add no job, because an unfinished one, its twin, will succeed or fail on its behalf.
 --
--- That is so in two cases: the same message is sent again, or the job has the option `unique` and another call has
--- the same key. A job that has been cancelled is nobody's twin, and no job is the twin of what it sends itself.
+-- That is so in two cases: the same message is sent again, or the job has the option `unique` and another call has the
+-- same key. A job that has been cancelled is nobody's twin, and no job is the twin of what it sends itself. A different
+-- call that merely has the id of an unfinished job is stored under a new id.
 
 -- luacheck: globals twins
 -- luacheck: read globals entries jobs keys lanes singles
