@@ -1,10 +1,28 @@
-"""Recounts a namespace from its raw keys, to find a counter that has drifted or a job that nothing will wake."""
+"""Recounts a namespace from its raw keys, to find a counter that has drifted or a job that nothing will wake.
+
+It also checks that every field of every record is listed in the Lua's SCHEMA.md.
+"""
 
 from collections import Counter, defaultdict
 
 import msgspec
 
+from schema import check_fields
+
 STATES = ("waiting", "delayed", "running")
+# The kind of record in each hash, by the start of its key.
+_KINDS = {
+    "meta": "meta",
+    "gates": "group",
+    "lanes": "lane",
+    "limits": "limit",
+    "overrides": "override",
+    "batches": "batch",
+    "leases": "lease",
+    "workers": "worker",
+    "notes": "note",
+    "actors": "actor",
+}
 # In one step, so that it also holds beside live workers.
 _DUMP = """#!lua flags=no-writes
 local reads = {string = {'GET'}, hash = {'HGETALL'}, set = {'SMEMBERS'}, list = {'LRANGE', 0, -1}}
@@ -31,6 +49,16 @@ def audit(client, prefix):
 
     def bucket(id):
         return msgspec.msgpack.decode(data[f"bucket:{id}"] or b"\x80")
+
+    for key, value in data.items():
+        family = key.partition(":")[0]
+        if family in _KINDS:
+            for record in records(key).values():
+                check_fields(_KINDS[family], record)
+        elif family == "bucket":
+            check_fields("bucket", msgspec.msgpack.decode(value))
+        elif family == "done":
+            check_fields("origin", msgspec.msgpack.decode(value)[3])
 
     lanes, gates, leases, timers = records("lanes"), records("gates"), records("leases"), members("timers")
     held, sums, slots = Counter(), Counter(), Counter()

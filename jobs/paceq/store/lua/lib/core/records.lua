@@ -20,24 +20,22 @@ Records.__index = Records
 local left, leaving = {}, {}
 each_call(function() left, leaving = leaving, {} end)
 
-local function decode(packed)
+function records.decode(packed)
   local record = left[packed] or cmsgpack.unpack(packed)
   -- The table will be changed in place, so it must be handed out only once.
   left[packed] = nil
   return record
 end
 
-local function encode(record)
+function records.encode(record)
   local packed = cmsgpack.pack(record)
   leaving[packed] = record
   return packed
 end
 
-records.decode, records.encode = decode, encode
-
 function Records:remember(id, packed)
   self.stored[id] = packed
-  self.loaded[id] = packed and decode(packed)
+  self.loaded[id] = packed and records.decode(packed)
 end
 
 function Records:get(id)
@@ -70,7 +68,7 @@ end
 
 function Records:save()
   for id, record in pairs(self.loaded) do
-    local packed = record and encode(record)
+    local packed = record and records.encode(record)
     if packed ~= self.stored[id] then
       if packed then call('HSET', self.key, id, packed) else call('HDEL', self.key, id) end
     end
