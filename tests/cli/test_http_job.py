@@ -20,7 +20,7 @@ from click.testing import CliRunner
 
 from commands import Shell
 from paceq.errors import Fail, InvalidInput, Throttled
-from paceq_cli.builtin_jobs import Spec, nocode_options, spec_from_options
+from paceq_cli.builtin_jobs import Spec, builtin_job_options, spec_from_options
 from paceq_cli.builtin_jobs.http.client import open_client
 from paceq_cli.builtin_jobs.http.request import RequestTemplate
 from paceq_worker.calls.refusals import classify
@@ -180,7 +180,7 @@ def test_bad_options_are_refused_up_front(options, message):
 
 def test_the_click_options_make_a_spec_without_the_secret():
     @click.command()
-    @nocode_options
+    @builtin_job_options
     def command(**options):
         click.echo(msgspec.json.encode(spec_from_options(**options)))
 

@@ -1,4 +1,8 @@
-"""The two ready-made jobs of `paceq run`: `--http` and `--exec`."""
+"""The two built-in jobs of `paceq run`: `--http` and `--exec`.
+
+`options.py` checks the command line and makes a `Spec` of it, which is sent to each worker process. There `build` makes
+an ordinary async job, whose `setup` opens an HTTP client or a command runner. The job passes each item to that.
+"""
 
 import resource
 from contextlib import suppress
@@ -7,10 +11,10 @@ from typing import Any
 
 from paceq.context import current
 from paceq.jobs import job
-from paceq_cli.builtin_jobs.options import nocode_options, spec_from_options
+from paceq_cli.builtin_jobs.options import builtin_job_options, spec_from_options
 from paceq_cli.builtin_jobs.specs import CommandSpec, HttpSpec, Spec
 
-__all__ = ["CommandSpec", "HttpSpec", "Spec", "build", "nocode_options", "spec_from_options"]
+__all__ = ["CommandSpec", "HttpSpec", "Spec", "build", "builtin_job_options", "spec_from_options"]
 
 
 def build(spec: Spec) -> Any:

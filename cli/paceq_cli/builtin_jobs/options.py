@@ -26,7 +26,7 @@ _OPTIONS = (
 )
 
 
-def nocode_options(function: F) -> F:
+def builtin_job_options(function: F) -> F:
     """Give a click command the parameters `http`, `method`, `headers`, `body`, `command` and `max_response`."""
     for option in reversed(_OPTIONS):
         function = option(function)

@@ -14,7 +14,7 @@ from paceq.batches.definition import BatchOptions
 from paceq.batches.window import WINDOW
 from paceq.units import parse_count, parse_duration
 from paceq_cli.batch_options import batch_options
-from paceq_cli.builtin_jobs import nocode_options, spec_from_options
+from paceq_cli.builtin_jobs import builtin_job_options, spec_from_options
 from paceq_cli.common import Exit, store_options
 from paceq_cli.completion import complete_job
 from paceq_cli.launch import Launch
@@ -45,7 +45,7 @@ from paceq_worker.runs.setup import slots_needed
     "--shutdown-timeout", metavar="T", default="25s", help="Time for running jobs after Ctrl-C.  [default: 25s]"
 )
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress, and a summary only if an item failed.")
-@nocode_options
+@builtin_job_options
 @input_options
 @output_options
 @store_options
@@ -66,7 +66,7 @@ def run(
     open_source: Callable[[str | None], Source],
     output_path: str | None,
     output_format: str | None,
-    **nocode: Any,
+    **builtin: Any,
 ) -> None:
     """Run a job on each item of INPUT, and write the results in order.
 
@@ -82,7 +82,7 @@ def run(
     process_count = parse_count(processes, "--processes")
     grace = parse_duration(shutdown_timeout, "--shutdown-timeout")
     window_size, asked_slots = parse_count(window, "--window"), slots_needed(options)
-    job, input_path = _operands(job, input_path, options, nocode)
+    job, input_path = _operands(job, input_path, options, builtin)
     source, shares_terminal = open_source(input_path), is_terminal(output_path)
     options["column"] = source.column
     stop_on_signals()
@@ -92,7 +92,7 @@ def run(
         output = writing.enter_context(open_output(output_path, output_format, input_path, not unordered))
         divert_prints()
         given = None if job else open_input(source, first)  # A template's placeholders depend on the input's header.
-        spec = spec_from_options(**nocode, retries=options["retries"], columns=given and _columns(source, given))
+        spec = spec_from_options(**builtin, retries=options["retries"], columns=given and _columns(source, given))
         launch = Launch(spec or job or "", process_count, grace)
         stack.callback(_report_queued, launch)  # This comes last, once the workers have told of all that they sent.
         stack.callback(launch.kill)
@@ -164,10 +164,10 @@ def _write_results(loop: RunLoop, journal: Journal, output: Output, writing: Exi
 
 
 def _operands(
-    job: str | None, input_path: str | None, options: BatchOptions, nocode: dict[str, Any]
+    job: str | None, input_path: str | None, options: BatchOptions, builtin: dict[str, Any]
 ) -> tuple[str | None, str | None]:
     """Returns JOB and INPUT. With --http or --exec, the only operand is the input."""
-    if nocode["http"] is None and nocode["command"] is None:
+    if builtin["http"] is None and builtin["command"] is None:
         if job is None:
             raise InvalidInput("there is nothing to run; name a JOB like geo.py:lookup, or give --http or --exec")
         return job, input_path
