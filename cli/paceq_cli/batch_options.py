@@ -53,6 +53,7 @@ def batch_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _take_options(given: dict[str, Any]) -> BatchOptions:
+    """Remove the batch's options from a command's arguments, and return them checked."""
     rate, share, retries, timeout = (given.pop(name) for name in ("rate", "share", "retries", "timeout"))
     numbers = parse_numbers(rate, given.pop("burst"), given.pop("concurrency"), prefix="--")
     if numbers.burst and rate is None:
@@ -75,6 +76,7 @@ def _take_options(given: dict[str, Any]) -> BatchOptions:
 
 
 def _params(texts: Sequence[str]) -> dict[str, Any]:
+    """Parse each `--param`, which is `KEY=TEXT` or `KEY:=JSON`."""
     params: dict[str, Any] = {}
     for text in texts:
         left, equals, value = text.partition("=")

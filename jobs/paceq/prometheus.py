@@ -8,8 +8,8 @@ from typing import TypeVar, get_args
 from paceq.broker import Broker
 from paceq.errors import StoreError
 from paceq.inspection import ActorStatus, Backlog, Inspector, LimitStatus, Measures, Overview, QueueStatus
-from paceq.inspection.history import is_of_one_batch
 from paceq.inspection.model import Kind
+from paceq.store.history import is_of_one_batch
 
 try:
     from prometheus_client import CollectorRegistry, Metric

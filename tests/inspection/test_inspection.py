@@ -6,8 +6,8 @@ from datetime import date
 import pytest
 
 import paceq
-from paceq.inspection import Inspector, history
-from paceq.store import views
+from paceq.inspection import Inspector
+from paceq.store import history, views
 from paceq.store.lease import describe
 from paceq.store.views import Interval, Vitals
 from servers import wait_until

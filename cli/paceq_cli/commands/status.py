@@ -1,20 +1,18 @@
 """`paceq status`."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cache
-from typing import TYPE_CHECKING
 
 import click
 
+from paceq.errors import NotFound, StoreUnavailable
+from paceq.inspection import BatchStatus, Inspector, Overview
 from paceq_cli.common import open_broker, store_options
-
-if TYPE_CHECKING:
-    from paceq.inspection import Inspector
+from paceq_cli.render import describe
+from paceq_cli.render.text import as_json
 
 Look = Callable[[], tuple[str, bool]]  # Reads the status once. It returns the text to show, and whether that is final.
 
@@ -36,8 +34,6 @@ def status(id: str | None, in_json: bool, live: bool) -> None:
       paceq status --live
       paceq status 4c23be02e69f --json
     """
-    from paceq.inspection import Inspector
-
     # The store is opened only on first use, since a run that has ended needs none.
     inspector = cache(lambda: Inspector(open_broker()))
 
@@ -52,9 +48,7 @@ def status(id: str | None, in_json: bool, live: bool) -> None:
 
 def _look_at_run(inspector: Callable[[], Inspector], id: str, in_json: bool) -> tuple[str, bool] | None:
     """Look at the run with this id, or return None if there is no such run."""
-    from paceq import NotFound
-    from paceq_cli.render.text import as_json
-    from paceq_worker.runs.journals import find_journal
+    from paceq_worker.runs.journals import find_journal  # These are imported here for start-up time, as is rich below.
     from paceq_worker.runs.status import run_status
 
     if not (journal := find_journal(id)):
@@ -68,10 +62,6 @@ def _look_at_run(inspector: Callable[[], Inspector], id: str, in_json: bool) -> 
 
 
 def _look(inspector: Inspector, id: str | None, in_json: bool) -> tuple[str, bool]:
-    from paceq.inspection import BatchStatus, Overview
-    from paceq_cli.render import describe
-    from paceq_cli.render.text import as_json
-
     found = inspector.overview() if id is None else inspector.find(id)
     if isinstance(found, Overview):
         lines, final = describe.overview(found), False
@@ -87,8 +77,6 @@ def _follow(look: Look, redraw: bool) -> None:
     """Show one look per second until it is final, either redrawing the screen or printing each."""
     from rich.live import Live
     from rich.text import Text
-
-    from paceq.errors import StoreUnavailable
 
     text, final = look()
     with Live(auto_refresh=False) if redraw else nullcontext() as screen:

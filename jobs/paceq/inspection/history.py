@@ -1,77 +1,16 @@
-"""The shape of the stored measures, which workers write and inspections read."""
+"""Reads the stored history, whose shape is in `paceq/store/history.py`, and turns its sums into rates."""
 
 import math
-import re
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 
 from paceq.inspection.model import History, Level, Measures, Times
 from paceq.store import Store, views
-from paceq.store.views import Interval, Resolution, Series
-
-FLUSH = 2  # seconds between a worker's reports; it divides every step below
-RESOLUTIONS = (
-    Resolution(10, 91),
-    Resolution(120, 91),
-    Resolution(900, 97),
-)  # 15 minutes, 3 hours and a day, each with the interval under way
-FLEET = "fleet"
-
-_POOLS = {"job": 200, "limit": 200, "batch": 20}
-_SUMS = ("succeeded", "failed", "cancelled", "errors", "retries", "timeouts", "refusals", "cost", "busy")
-_LEVELS = [f"level:{number}" for number in range(64)]
-# Bin n holds times up to _EDGES[n]: four to a doubling, from a microsecond to a year. None is numbered 0 or 1,
-# since Lua would pack bins 1, 2, 3... as an array.
-_EDGES = [-math.inf, -math.inf, *(1e-6 * 2 ** (n / 4) for n in range(180)), math.inf]
-
-
-def is_of_one_batch(name: str) -> bool:
-    """Whether this limit or queue was made for one batch or run, and goes with it."""
-    return re.fullmatch(r"batch:.*|run-[0-9a-f]{12,16}", name) is not None
-
-
-def series_of(cell: Interval, *, job: str | None = None, limit: str | None = None) -> Series:
-    """Batches' own limits come and go, so they have a small pool apart, and cannot crowd out the others."""
-    pool = "job" if limit is None else "batch" if is_of_one_batch(limit) else "limit"
-    return Series(name_of(job, limit), cell, pool, _POOLS[pool], limit)
-
-
-def name_of(job: str | None = None, limit: str | None = None) -> str:
-    return f"limit:{limit}" if limit is not None else FLEET if job is None else f"job:{job}"
-
-
-def count_into(bins: dict[int, int], times: list[float]) -> None:
-    """Sorts `times`, so that the work in Python is by the bin and not by the job."""
-    times.sort()
-    done = 0
-    while done < len(times):
-        number = bisect_left(_EDGES, times[done])
-        end = bisect_left(times, math.nextafter(_EDGES[number], math.inf), done + 1)
-        bins[number] = bins.get(number, 0) + end - done
-        done = end
-
-
-def added(cells: Iterable[Interval]) -> Interval:
-    total, ran, waited = Interval(), Counter[int](), Counter[int]()
-    for cell in cells:
-        for name in (*_SUMS, "run_seconds", "wait_seconds"):
-            setattr(total, name, getattr(total, name) + getattr(cell, name))
-        ran.update(cell.ran)
-        waited.update(cell.waited)
-        total.concurrency, total.rate = cell.concurrency, cell.rate
-    total.ran, total.waited = dict(ran), dict(waited)
-    return total
+from paceq.store.history import COUNTS, FLUSH, LEVEL_FIELDS, RESOLUTIONS, added, percentiles
+from paceq.store.views import Interval
 
 
 def _times(bins: dict[int, int], seconds: float = 0) -> Times:
-    if not bins:
-        return Times()
-    numbers = sorted(bins)
-    below = list(accumulate(bins[number] for number in numbers))
-    chosen = (numbers[bisect_left(below, share * below[-1])] for share in (0.5, 0.95, 0.99))
-    return Times(below[-1], seconds, *(1e-6 * 2 ** ((number - 2.5) / 4) for number in chosen))
+    return Times(sum(bins.values()), seconds, *percentiles(bins, 0.5, 0.95, 0.99)) if bins else Times()
 
 
 def _measures(cell: Interval, start: float, end: float) -> Measures:
@@ -79,7 +18,7 @@ def _measures(cell: Interval, start: float, end: float) -> Measures:
     return Measures(
         start=start,
         seconds=seconds,
-        **{name: getattr(cell, name) for name in _SUMS if name not in ("cost", "busy")},
+        **{name: getattr(cell, name) for name in COUNTS},
         throughput=cell.succeeded / seconds,
         running=max(0, cell.busy) / seconds,
         spent=cell.cost / seconds,
@@ -90,8 +29,11 @@ def _measures(cell: Interval, start: float, end: float) -> Measures:
     )
 
 
-class _Window:
-    """The intervals of the finest ring that covers the last `seconds`."""
+class _Span:
+    """The intervals that cover the last `seconds`, at the finest resolution that reaches back so far.
+
+    A `row` is what the store has for one series under `fields`: its total, and then those intervals.
+    """
 
     def __init__(self, now: float, seconds: float) -> None:
         ring = next((each for each in RESOLUTIONS if each.step * (each.size - 1) >= seconds), RESOLUTIONS[-1])
@@ -99,44 +41,49 @@ class _Window:
         numbers = range(last - min(math.ceil(seconds / ring.step), ring.size - 1), last + 1)
         self.step, self.starts = ring.step, [number * ring.step for number in numbers]
         self.fields = ["total", *(f"{ring.step}:{number % ring.size}" for number in numbers)]
-        self.end = now - now % FLUSH  # nothing later has been reported yet
+        self.end = now - now % FLUSH  # Nothing later has been reported yet.
 
     def cells(self, row: list[Interval | None]) -> dict[int, Interval]:
-        """Leaves out what an earlier lap of the ring wrote."""
+        """Return the intervals by their start, without those left from an earlier turn of the ring."""
         pairs = zip(self.starts, row[1:], strict=False)
         return {start: cell for start, cell in pairs if cell and cell.start == start}
 
     def summary(self, row: list[Interval | None]) -> Measures:
+        """Return the measures of the whole span."""
         total = added(self.cells(row).values())
-        # A young series goes by its age, unless it has too few jobs: one in its first second is not 60 a minute.
+        # A series younger than the span is averaged over its own age, unless it has few jobs: one job in its first
+        # second does not make 60 per minute.
         began = row[0].start - FLUSH / 2 if row[0] and total.succeeded >= 10 else 0
         return _measures(total, max(self.starts[0], began), self.end)
 
 
 def recent(store: Store, now: float, names: Sequence[str]) -> dict[str, Measures]:
-    window = _Window(now, 60)
-    return {name: window.summary(row) for name, row in views.cells(store, names, window.fields).items()}
+    """Return the last minute of each of these series."""
+    span = _Span(now, 60)
+    return {name: span.summary(row) for name, row in views.cells(store, names, span.fields).items()}
 
 
 def history(store: Store, name: str, seconds: float) -> History:
+    """Return the last `seconds` of one series."""
     now = views.measured(store).now
-    window = _Window(now, seconds)
-    row = views.cells(store, [name], window.fields + _LEVELS)[name]
-    cells = window.cells(row)
+    span = _Span(now, seconds)
+    row = views.cells(store, [name], span.fields + LEVEL_FIELDS)[name]
+    cells = span.cells(row)
     points = [
-        _measures(cells.get(start) or Interval(), start, min(start + window.step, window.end))
-        for start in window.starts
-        if start < window.end or start in cells
+        _measures(cells.get(start) or Interval(), start, min(start + span.step, span.end))
+        for start in span.starts
+        if start < span.end or start in cells
     ]
     levels = [
         Level(cell.busy / cell.seconds, cell.succeeded / cell.seconds, ran.p50, ran.p95, cell.seconds)
-        for cell in row[len(window.fields) :]
+        for cell in row[len(span.fields) :]
         if cell and cell.start > now - 86400 and (ran := _times(cell.ran))
     ]
-    return History(window.step, points, window.summary(row), levels)
+    return History(span.step, points, span.summary(row), levels)
 
 
 def totals(store: Store, pool: str) -> dict[str, Measures]:
+    """Return the total of each series in a pool, "job" or "limit", by the name of its job or limit."""
     listed = views.measured(store, pool)
     rows = views.cells(store, sorted(listed.names), ["total"])
     return {name.partition(":")[2]: _measures(cell, cell.start, listed.now) for name, (cell,) in rows.items() if cell}

@@ -7,6 +7,7 @@ from paceq.inspection import failures, history, model, single
 from paceq.inspection.ids import batch_or_job
 from paceq.inspection.snapshot import Snapshot
 from paceq.store import views
+from paceq.store.history import FLEET, name_of
 from paceq.units import parse_count, parse_duration
 
 
@@ -37,7 +38,7 @@ class Inspector:
             limits=snapshot.limits(),
             workers=snapshot.workers(),
             failed=snapshot.fleet.failed,
-            recent=history.recent(self._store, now, [history.FLEET])[history.FLEET],
+            recent=history.recent(self._store, now, [FLEET])[FLEET],
         )
 
     def store(self) -> model.StoreStatus:
@@ -97,7 +98,7 @@ class Inspector:
 
     def history(self, *, job: str | None = None, limit: str | None = None, seconds: float = 900) -> model.History:
         """The last `seconds`, up to a day, of one job, of one limit, or else of the whole fleet."""
-        return history.history(self._store, history.name_of(job, limit), parse_duration(seconds, "seconds"))
+        return history.history(self._store, name_of(job, limit), parse_duration(seconds, "seconds"))
 
     def totals(self) -> model.Totals:
         """Counts that only grow, by job and by limit."""

@@ -25,6 +25,7 @@ from paceq.inspection.model import (
 from paceq.inspection.reasons import Fleet, learned_rate, of_batch, ranked
 from paceq.options.declared_limit import named_limits
 from paceq.store import Store, views
+from paceq.store.history import name_of
 from paceq.store.records import Numbers
 from paceq.store.views import BatchView, Lane, LaneGroup, LimitView, Sample
 from paceq.units import format_rate
@@ -169,7 +170,7 @@ class Snapshot:
         groups = self._groups_by("actor")
         workers = Counter(actor for worker in self.fleet.live for actor in worker.actors)
         names = sorted({*groups, *workers})
-        recent = history.recent(self.store, self.fleet.now, [history.name_of(job=name) for name in names])
+        recent = history.recent(self.store, self.fleet.now, [name_of(job=name) for name in names])
         return [
             ActorStatus(name, workers[name], measures, **self._backlog(groups[name]))
             for name, measures in zip(names, recent.values(), strict=True)
@@ -185,7 +186,7 @@ class Snapshot:
         bare = groups.keys() - named
         found = [view for view in views.limits(self.store) if view.numbers or view.key_count or view.name not in bare]
         found.sort(key=lambda view: view.name)
-        recent = history.recent(self.store, self.fleet.now, [history.name_of(limit=view.name) for view in found])
+        recent = history.recent(self.store, self.fleet.now, [name_of(limit=view.name) for view in found])
         return [self._limit(view, groups[view.name], each) for view, each in zip(found, recent.values(), strict=True)]
 
     def _limit(self, view: LimitView, groups: list[LaneGroup], recent: Measures) -> LimitStatus:

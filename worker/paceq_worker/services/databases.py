@@ -1,4 +1,7 @@
-"""Around each job, what Django does around each request: close connections that are broken or past their age."""
+"""Does around each job what Django does around each request: closes connections that are broken or too old.
+
+Django is optional, so it is imported only inside the hooks.
+"""
 
 # mypy: disable-error-code="import-untyped"
 import sys
@@ -11,7 +14,7 @@ from paceq.context import current
 
 
 def look_after_django(broker: Broker) -> None:
-    """Does nothing, and imports nothing, unless this process has set Django up."""
+    """Add `DjangoConnections` to the broker, if this process has set Django up."""
     in_use = "django.conf" in sys.modules and sys.modules["django.conf"].settings.configured
     if in_use and not any(isinstance(each, DjangoConnections) for each in broker.middleware):
         broker.add_middleware(DjangoConnections())
@@ -21,12 +24,14 @@ def _close_stale() -> None:
     from django.db import connections
 
     for connection in connections.all(initialized_only=True):
-        if not connection.in_atomic_block:  # as in a test's transaction, under `inline()`
+        if not connection.in_atomic_block:  # Under `inline()`, a job may run inside a test's transaction.
             connection.close_if_unusable_or_obsolete()
 
 
 class DjangoConnections(Middleware):
-    loop_safe = True
+    """Middleware that keeps the database and cache connections of a worker's threads usable."""
+
+    loop_safe = True  # For an async job its hooks never block, so they may run on the event loop.
 
     def after_worker_thread_boot(self, broker: Broker, thread: Any) -> None:
         """Give this thread its own cache handles, which its jobs inherit.
@@ -50,7 +55,7 @@ class DjangoConnections(Middleware):
         if not current().is_async:
             _close_stale()
         elif isinstance(exception, Error):
-            # Async jobs share one thread's connection, so closing it is worth disturbing the others only now.
+            # Async jobs share one thread's connection, so it is checked only after a database error.
             SyncToAsync.single_thread_executor.submit(_close_stale)
 
     def before_worker_thread_shutdown(self, broker: Broker, thread: Any) -> None:

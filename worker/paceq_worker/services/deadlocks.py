@@ -24,10 +24,10 @@ from paceq_worker.services.standstill import Standstill
 
 log = logging.getLogger("paceq.worker")
 
-INTERVAL = 0.5  # seconds between looks
-_LOOKS_TO_CONFIRM = 2
+INTERVAL = 0.5  # Seconds between looks.
+_LOOKS_TO_CONFIRM = 2  # How many further looks a deadlock must last before it is broken.
 
-_Deadlock = frozenset[tuple[str, tuple[int, ...]]]  # the id and the waits of each job in it
+_Deadlock = frozenset[tuple[str, tuple[int, ...]]]  # The id of each job in it, with the serial numbers of its waits.
 
 
 class Deadlocks(threading.Thread):
@@ -35,9 +35,9 @@ class Deadlocks(threading.Thread):
         super().__init__(name="paceq-deadlocks", daemon=True)
         self._store, self._lease, self._active, self._slots = store, lease, active, slots
         self._stopped = threading.Event()
-        self._has_shared = False
-        self._earlier: set[Wait] = set()
-        self._since: dict[_Deadlock, float] = {}  # when each was first seen, by the store's clock
+        self._has_shared = False  # Whether the store may still hold waits of this worker's.
+        self._earlier: set[Wait] = set()  # The waits that were under way at the last look.
+        self._since: dict[_Deadlock, float] = {}  # When each deadlock was first seen, by the store's clock.
 
     def stop(self) -> None:
         self._stopped.set()
@@ -46,12 +46,13 @@ class Deadlocks(threading.Thread):
         while not self._stopped.wait(INTERVAL):
             try:
                 self._look()
-            except StoreError:  # the lease reports an outage
+            except StoreError:  # The lease's thread already reports an outage.
                 self._since = {}
             except Exception:
                 log.exception("Waiting jobs could not be checked for a deadlock.")
 
     def _look(self) -> None:
+        """Share this worker's long waits, and refuse those that are in a confirmed deadlock."""
         own = self._long_waits()
         if not own:
             if self._has_shared:
@@ -98,7 +99,7 @@ class Deadlocks(threading.Thread):
         return [Waiter(each.id, each.claim.route.actor, (), _holds(each), {Need("job", blocker.id)}) for each in others]
 
     def _confirm(self, standstill: Standstill, fleet: list[Waiting], now: float) -> set[Need]:
-        """Return the needs that are held up by the same waits as some looks ago, by what all their workers now say."""
+        """Return the needs that the very same waits have held up for long enough, in fresh reports from all."""
         shared_at = {waiter.id: worker.time for worker in fleet for waiter in worker.waiters}
         earlier, self._since, confirmed = self._since, {}, set()
         for need in {need for waiter in standstill.stuck.values() for need in waiter.needs}:
@@ -111,6 +112,7 @@ class Deadlocks(threading.Thread):
 
 
 def _describe(attempt: Attempt, some: list[Wait], lanes: dict[str, str]) -> Waiter:
+    """Return what a waiting job holds and needs, as it is shared with the fleet."""
     acquired = {(name, use._key) for wait in some for name, use in wait.variables.get(held, {}).items()}
     serials = tuple(sorted(wait.serial for wait in some))
     needs = {_need(wait, lanes) for wait in some}
@@ -118,11 +120,13 @@ def _describe(attempt: Attempt, some: list[Wait], lanes: dict[str, str]) -> Wait
 
 
 def _holds(attempt: Attempt) -> set[tuple[str, str | None]]:
+    """Return the limit and the key of each slot that the job's claim took."""
     keys = attempt.claim.grant.keys
     return {(spec.name, keys[i] if keys and spec.keyed else None) for i, spec in enumerate(attempt.claim.route.limits)}
 
 
 def _need(wait: Wait, lanes: dict[str, str]) -> Need:
+    """Return what must happen for a wait to end. For a job that is still queued, its lane must move."""
     if wait.kind == "room":
         return Need("room", wait.topic)
     return Need("lane", lanes[wait.topic]) if wait.topic in lanes else Need("job", wait.topic)

@@ -1,4 +1,10 @@
-"""Adding up a process's attempts in memory, and reporting the sums with its vitals every few seconds."""
+"""Adds up a worker's attempts in memory, and reports the sums to the store every few seconds.
+
+The lease's thread passes each ended attempt to `observe`, which for a plain success only appends two times to lists. At
+each flush, this module's own thread sorts the times into bins, makes a series for each job and limit and for the fleet,
+and sends them with the process's vitals. Calls are numbered, so one that is repeated after an outage is counted once.
+`paceq/store/history.py` describes what is stored.
+"""
 
 import logging
 import resource
@@ -13,9 +19,8 @@ import msgspec
 from dramatiq.asyncio import get_event_loop_thread
 
 from paceq.errors import StoreError
-from paceq.inspection import history
 from paceq.options.declared_limit import named_limits
-from paceq.store import Store, views
+from paceq.store import Store, history, views
 from paceq.store.lease import Claim
 from paceq.store.records import Route
 from paceq.store.views import Aborted, Interval, Series, Vitals
@@ -23,29 +28,35 @@ from paceq_worker.execution.attempt import Attempt
 
 log = logging.getLogger("paceq.worker")
 
-_FOLD = 2000  # times kept before they are binned; sorting more at once would hold the GIL for too long
-_SERIES_A_CALL = 10
-_UNSENT = 300  # calls kept while the store is away
-_PACE_FLUSHES, _PACE_BATCHES = 15, 100
+_MOST_UNBINNED = 2000  # Times are binned once there are this many, since a longer sort would hold the GIL too long.
+_SERIES_PER_CALL = 10
+_MOST_UNSENT = 300  # The most calls that are kept while the store is away.
+_PACE_FLUSHES = 15  # How many flushes a batch's pace is averaged over.
+_PACE_BATCHES = 100  # The most batches whose pace is reported.
+# The field of `Interval` that counts each kind of ending.
 _COUNTED = {"succeeded": "succeeded", "failed": "failed", "cancelled": "cancelled", "retry": "retries"}
 _COUNTED["throttled"] = "refusals"
 
-_Share = tuple[Interval, str, dict[str, float]]  # sums, their job, and for each of its limits the cost beyond 1 a start
+# Some sums, the name of their job, and for each of its limits the cost beyond 1 per start.
+_Share = tuple[Interval, str, dict[str, float]]
 
 
 def resident_memory() -> int:
+    """Return the bytes of memory that this process uses."""
     if sys.platform == "linux":
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak, in bytes on macOS
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS gives only the peak, in bytes.
 
 
 def _share_of(aborted: Aborted) -> _Share:
+    """Return the sums for jobs that the store failed by itself, which no worker has measured."""
     timeouts = aborted.count if aborted.error == "TimeLimitExceeded" else 0
     cell = Interval(failed=aborted.count, errors=aborted.count, timeouts=timeouts)
     return cell, aborted.actor, dict.fromkeys(named_limits(aborted.limits, aborted.actor), 0)
 
 
 def _series(shares: list[_Share]) -> list[Series]:
+    """Add the shares up for the fleet, for each job and for each limit."""
     jobs, limits = defaultdict(list), defaultdict(list)
     for cell, actor, extra_costs in shares:
         jobs[actor].append(cell)
@@ -61,13 +72,13 @@ class _Sums:
 
     def __init__(self, route: Route) -> None:
         self.route, self.cell = route, Interval()
-        self.runs: list[float] = []
-        self.waits: list[float] = []
-        self.irregular = 0  # how many of `runs` were counted one by one; the rest are plain successes
-        self.extra_costs: defaultdict[str, float] = defaultdict(float)  # beyond 1 a start, by limit
+        self.runs: list[float] = []  # The seconds that each attempt ran, not yet binned.
+        self.waits: list[float] = []  # The seconds that each job waited for its first attempt, likewise.
+        self.irregular = 0  # How many of `runs` were counted by `add`. The rest are plain successes.
+        self.extra_costs: defaultdict[str, float] = defaultdict(float)  # The cost beyond 1 per start, by limit.
 
     def add(self, attempt: Attempt) -> None:
-        """Anything but a plain success at the first attempt."""
+        """Count an attempt that is anything but a plain success at the first try."""
         cell, entry = self.cell, attempt.entry
         if counted := _COUNTED.get(attempt.ending.kind):
             setattr(cell, counted, getattr(cell, counted) + 1)
@@ -83,6 +94,7 @@ class _Sums:
             self.extra_costs[spec.name] += (attempt.settled or {}).get(spec.name, cost) - 1
 
     def fold(self) -> None:
+        """Move the listed times into the sums and their bins."""
         cell, ran = self.cell, sum(self.runs)
         cell.succeeded += len(self.runs) - self.irregular
         cell.cost += len(self.runs)
@@ -99,16 +111,17 @@ class Measurer:
 
     def __init__(self, store: Store, lease_id: str, active: dict[Attempt, bool]) -> None:
         self._store, self._lease_id, self._active = store, lease_id, active
-        self._tallies: dict[tuple[str, str | None], _Sums] = {}
+        self._sums: dict[tuple[str, str | None], _Sums] = {}
         self._lock, self._stopping = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="paceq-meter", daemon=True)
-        self._unsent: deque[tuple[Vitals, float, list[Series]]] = deque(maxlen=_UNSENT)
-        self._number = 0
-        self._skew = 0.0  # the store's clock less ours
+        self._thread = threading.Thread(target=self._run, name="paceq-meter", daemon=True)
+        self._unsent: deque[tuple[Vitals, float, list[Series]]] = deque(maxlen=_MOST_UNSENT)
+        self._number = 0  # The number of the last call that was queued.
+        self._skew = 0.0  # The store's clock minus ours, in seconds.
         self._flushed, self._cpu = time.monotonic(), time.process_time()
+        # For each recent flush: the seconds that it covered, and its outcomes by batch.
         self._outcomes: deque[tuple[float, Counter[str]]] = deque(maxlen=_PACE_FLUSHES)
-        self._lag: float | None = None
-        self._probed = 0.0  # when the loop was asked, until it answers
+        self._lag: float | None = None  # The seconds that the event loop took to answer the last probe.
+        self._probed = 0.0  # When the loop was probed, or 0 once it has answered.
 
     def start(self) -> None:
         self._thread.start()
@@ -123,22 +136,22 @@ class Measurer:
             for attempt in attempts:
                 if attempt.claim is not claim:
                     claim = attempt.claim
-                    tally = self._tally(claim)
-                    if len(tally.runs) > _FOLD:
-                        tally.fold()
-                    runs, waits, to_store = tally.runs, tally.waits, claim.time - claim.received
+                    sums = self._sums_of(claim)
+                    if len(sums.runs) > _MOST_UNBINNED:
+                        sums.fold()
+                    runs, waits, to_store = sums.runs, sums.waits, claim.time - claim.received
                 entry, started = attempt.entry, attempt.started
                 if not attempt.ending.is_plain or entry.attempts or entry.costs or entry.refused:
-                    tally.add(attempt)
+                    sums.add(attempt)
                 else:
                     runs.append(attempt.ended - started)
                     waits.append(started + to_store - entry.since)
 
-    def _tally(self, claim: Claim) -> _Sums:
+    def _sums_of(self, claim: Claim) -> _Sums:
         key = claim.grant.group, claim.grant.batch
-        return self._tallies.get(key) or self._tallies.setdefault(key, _Sums(claim.route))
+        return self._sums.get(key) or self._sums.setdefault(key, _Sums(claim.route))
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         self._queue_calls(self._vitals(), time.time(), [])
         stopping = False
         while True:
@@ -150,37 +163,39 @@ class Measurer:
             self._flush()
 
     def _flush(self) -> None:
+        """Take the sums so far, and queue the calls that report them."""
         now = time.monotonic()
         with self._lock:
             # A long job is counted as busy while it runs, and that is taken off what it adds when it ends.
             running = [(each.claim, now - each.started) for each in list(self._active) if 0 < each.started < now]
             for claim, seconds in running:
-                self._tally(claim).cell.busy += seconds
-            tallies, self._tallies = self._tallies, {}
+                self._sums_of(claim).cell.busy += seconds
+            flushed, self._sums = self._sums, {}
             for claim, seconds in running:
-                self._tally(claim).cell.busy -= seconds
+                self._sums_of(claim).cell.busy -= seconds
 
         shares: list[_Share] = []
         outcomes = Counter[str]()
-        for (_, batch), tally in tallies.items():
-            tally.fold()
-            names = named_limits([spec.name for spec in tally.route.limits], tally.route.actor)
-            extra_costs = {name: tally.extra_costs[name] for name in names}
-            shares.append((tally.cell, tally.route.actor, extra_costs))
+        for (_, batch), sums in flushed.items():
+            sums.fold()
+            names = named_limits([spec.name for spec in sums.route.limits], sums.route.actor)
+            extra_costs = {name: sums.extra_costs[name] for name in names}
+            shares.append((sums.cell, sums.route.actor, extra_costs))
             if batch:
-                outcomes[batch] += tally.cell.succeeded + tally.cell.failed
+                outcomes[batch] += sums.cell.succeeded + sums.cell.failed
         self._outcomes.append((now - self._flushed, outcomes))
         at = time.time() + self._skew - min(now - self._flushed, history.FLUSH) / 2
         self._queue_calls(self._vitals(), at, shares)
 
     def _queue_calls(self, vitals: Vitals, at: float, shares: list[_Share]) -> None:
         series = _series(shares)
-        for start in range(0, len(series) or 1, _SERIES_A_CALL):
+        for start in range(0, len(series) or 1, _SERIES_PER_CALL):
             self._number += 1
             numbered = msgspec.structs.replace(vitals, number=self._number)
-            self._unsent.append((numbered, at, series[start : start + _SERIES_A_CALL]))
+            self._unsent.append((numbered, at, series[start : start + _SERIES_PER_CALL]))
 
     def _send(self) -> None:
+        """Make the queued calls in order, and keep the rest if one fails."""
         try:
             while self._unsent:
                 vitals, at, series = self._unsent[0]
@@ -190,7 +205,7 @@ class Measurer:
                 if aborted:
                     self._queue_calls(vitals, now, [*map(_share_of, aborted)])
         except StoreError as error:
-            log.debug("measures are kept for later: %s", error)  # the lease says it louder
+            log.debug("measures are kept for later: %s", error)  # The lease's thread already warns of an outage.
 
     def _vitals(self) -> Vitals:
         now, cpu = time.monotonic(), time.process_time()
