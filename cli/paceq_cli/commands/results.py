@@ -6,7 +6,7 @@ import time
 
 import click
 
-from paceq import Batch
+from paceq.batches.handle import Batch
 from paceq.batches.rows import Row
 from paceq_cli.common import Exit, open_broker, store_options
 from paceq_cli.streams import is_terminal, stop_on_signals

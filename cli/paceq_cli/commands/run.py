@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from paceq import InvalidInput, PaceqError, StoreError
 from paceq.batches.definition import BatchOptions
 from paceq.batches.window import WINDOW
+from paceq.errors import InvalidInput, PaceqError, StoreError
 from paceq.units import parse_count, parse_duration
 from paceq_cli.batch_options import batch_options
 from paceq_cli.builtin_jobs import builtin_job_options, spec_from_options

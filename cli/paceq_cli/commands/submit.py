@@ -8,9 +8,9 @@ from itertools import islice
 
 import click
 
-from paceq import InvalidInput
 from paceq.batches.definition import BatchOptions
 from paceq.batches.thread_driver import submit as submit_batch
+from paceq.errors import InvalidInput
 from paceq_cli.batch_options import batch_options
 from paceq_cli.commands.results import report, write_batch
 from paceq_cli.common import store_options
