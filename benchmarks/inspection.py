@@ -15,6 +15,7 @@ import paceq
 from benchmarks.harness import PACEQ, process, row, script_times, spread, store, table, wait_until
 from paceq.inspection import Inspector
 from paceq.store import PAGE
+from paceq.store.arguments import ExchangeArgs
 from paceq.store.lease import describe
 from paceq_cli.render.describe import overview
 from servers import HOST, free_port
@@ -73,12 +74,12 @@ def looks():
 
 
 def full_claim(server, actor):
-    link, times = Inspector().broker.store, []
+    store, times = Inspector().broker.store, []
     for lease in "abcde":
         worker = describe(PAGE, ["default"], [actor], [])
-        arguments = {"lease": lease, "number": 1, "address": lease, "worker": worker, "reports": [], "allowance": 0}
-        times.append(max(script_times(server, partial(link.exchange, arguments | {"free": PAGE}, [], None))))
-        link.release(lease, "stopped")
+        args = ExchangeArgs(lease, 1, lease, free=PAGE, reports=[], allowance=0, worker=worker)
+        times.append(max(script_times(server, partial(store.exchange, args))))
+        store.release(lease, "stopped")
     return statistics.median(times)
 
 

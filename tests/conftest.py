@@ -66,7 +66,7 @@ def driver(server):
     yield driver
     driver.store.close()
     with server.client() as client:
-        audit(client, driver.store.prefix)
+        audit(client, driver.store.connection.prefix)
     assert_no_leaks(server, driver.store.namespace)
 
 

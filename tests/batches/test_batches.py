@@ -163,7 +163,7 @@ def test_retry_never_runs_a_job_on_the_repr_of_an_item(broker):
 
 def test_nothing_expires_until_the_batch_ends(broker, server):
     def move_clock(hours):
-        broker.store.clock = lambda: time.time() + hours * 3600
+        broker.store.connection.clock = lambda: time.time() + hours * 3600
         broker.store.upkeep()
 
     turn = paceq.Limit("turn", concurrency=1, key=lambda item: item)
@@ -171,7 +171,7 @@ def test_nothing_expires_until_the_batch_ends(broker, server):
     turn.pause(key="late")
     with paceq.Worker():
         wait_until(lambda: batch.status().succeeded == 2)
-    [outcomes] = server.call("KEYS", broker.store.prefix + "outcomes:*")
+    [outcomes] = server.call("KEYS", broker.store.connection.prefix + "outcomes:*")
     assert server.call("TTL", outcomes) == -1
     move_clock(2)
     turn.resume(key="late")

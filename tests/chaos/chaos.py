@@ -90,7 +90,7 @@ class Fleet(ExitStack):
 
     def _await_workers(self, *daemons):
         def serving():
-            workers = self.redis.master.call("HVALS", self.broker.store.prefix + "workers")
+            workers = self.redis.master.call("HVALS", self.broker.store.connection.prefix + "workers")
             return {msgspec.msgpack.decode(each)["pid"] for each in workers} & {*self._children(*daemons)}
 
         wait_until(lambda: len(serving()) >= 2 * len(daemons))
@@ -261,7 +261,7 @@ def chaos(folder, items, faults, rate, seed):
         checks.append(("daemons that did not stop cleanly", sum(map(bool, statuses)), not any(statuses)))
         if all(ok for *_, ok in checks):
             with fleet.redis.client() as client:
-                audit(client, store.prefix)
+                audit(client, store.connection.prefix)
             assert_no_leaks(fleet.redis.master, NAMESPACE)
     return checks
 

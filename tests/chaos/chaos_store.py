@@ -103,7 +103,7 @@ def reshards(folder, times):
         checks = [load.check_none_lost(f"{times} reshards")]
         checks.append(("calls that a reshard made fail", len(load.errors), not load.errors))
         with cluster.owner(TAG).client() as client:
-            audit(client, broker.store.prefix)
+            audit(client, broker.store.connection.prefix)
     return checks
 
 

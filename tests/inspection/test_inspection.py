@@ -8,6 +8,7 @@ import pytest
 import paceq
 from paceq.inspection import Inspector
 from paceq.store import history, views
+from paceq.store.arguments import ExchangeArgs
 from paceq.store.lease import describe
 from paceq.store.views import Interval, Vitals
 from servers import wait_until
@@ -136,7 +137,7 @@ def test_ended_batches_are_counted_and_not_read(broker, server):
 
     assert 1.5 * bytes_read(range(3)) > bytes_read(range(3, 120))
     assert [len(inspector.batches(ended)) for ended in (0, 110, 10**9)] == [1, 111, 121]
-    broker.store.clock = lambda: time.time() + 365 * 86400
+    broker.store.connection.clock = lambda: time.time() + 365 * 86400
     assert [batch.id for batch in inspector.batches()] == ["open"]
 
 
@@ -175,8 +176,7 @@ def test_measures_count_jobs_that_the_store_fails(broker):
     assert paceq.status(work.send(11).message_id).error.type == "CostTooHigh"
     lost, info = paceq.job(lambda: None, actor_name="lost").send().message_id, describe(1, ["default"], ["lost"], [])
     for lease in "abc":
-        opening = {"lease": lease, "number": 1, "address": lease, "worker": info, "reports": [], "allowance": 0}
-        broker.store.exchange(opening | {"free": 1}, [], None)
+        broker.store.exchange(ExchangeArgs(lease, 1, lease, free=1, reports=[], allowance=0, worker=info))
         broker.store.release(lease, "died")
     assert paceq.status(lost).error.type == "WorkerLost"
     for _ in range(2):  # only the first worker counts them
@@ -191,7 +191,7 @@ def test_a_job_retried_by_hand_waits_from_then(broker):
     work = paceq.job(lambda item: item)
     id, batch = work.send(0).message_id, work.submit([0])
     assert paceq.cancel(id) and batch.cancel()
-    broker.store.clock = lambda: time.time() + 600
+    broker.store.connection.clock = lambda: time.time() + 600
     assert paceq.retry(id) and batch.retry()
     assert Inspector().queues()[0].oldest < 300
 
@@ -220,7 +220,7 @@ class Reporter:
 
     def add(self, at, cell, repeat=False, **subject):
         self.number += not repeat
-        self.store.clock = lambda: at
+        self.store.connection.clock = lambda: at
         series = [history.series_of(cell, **subject)]
         views.add_measures(self.store, "lease", Vitals(self.number, 0, 0), at, history.RESOLUTIONS, series)
 
@@ -247,7 +247,7 @@ def test_history_has_a_fixed_size_and_totals_only_grow(broker, server):
     assert Inspector().totals().jobs["work"].succeeded == 600
     assert Inspector().history(job="work", seconds=86400).summary.succeeded == pytest.approx(86400 / 310, abs=4)
     with server.client() as client:
-        keys = list(client.scan_iter(f"{broker.store.prefix}measures:*", 1000))
+        keys = list(client.scan_iter(f"{broker.store.connection.prefix}measures:*", 1000))
         assert len(keys) == 21 and max(map(client.hlen, keys)) <= 1 + sum(ring.size for ring in history.RESOLUTIONS)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import paceq
 from paceq.inspection import Inspector
+from paceq.store.arguments import ExchangeArgs
 from paceq.store.lease import describe
 from servers import wait_until
 
@@ -52,7 +53,7 @@ def test_a_worker_that_went_silent_does_not_count(broker, gate):
     with paceq.Worker():
         wait_until(lambda: of(message)().state == "running")
         later = paceq.Broker()
-        later.store.clock = lambda: time.time() + 60
+        later.store.connection.clock = lambda: time.time() + 60
         assert [each.alive for each in Inspector(later).workers()] == [False]
         assert Inspector(later).queues()[0].reasons[0].kind == "no_worker"
         assert "gone silent" in paceq.status(message.message_id, later).waiting_for
@@ -143,8 +144,8 @@ def test_a_suspect_waits_for_an_empty_process(broker, gate):
     suspect, other = paceq.job(lambda: None, actor_name="suspect"), paceq.job(lambda: gate.wait(60))
     message, busy = suspect.send(), other.send()
     for lease in ("first", "second"):
-        holder = {"lease": lease, "address": lease, "worker": describe(1, ["default"], ["suspect"], [])}
-        broker.store.exchange(holder | {"number": 1, "reports": [], "free": 1, "allowance": 0}, [], None)
+        info = describe(1, ["default"], ["suspect"], [])
+        broker.store.exchange(ExchangeArgs(lease, 1, lease, free=1, reports=[], allowance=0, worker=info))
         broker.store.release(lease, "died")
     broker.store.control_limit("suspect", paused=True)
     with paceq.Worker():

@@ -300,7 +300,9 @@ def test_a_failed_job_stays_for_two_weeks(broker, server, declare, options, days
     with paceq.Worker():
         wait_until(lambda: paceq.status(message.message_id).state == "failed")
     with server.client() as client:
-        assert client.ttl(f"{broker.store.prefix}done:{message.message_id}") == pytest.approx(days * DAY, abs=120)
+        assert client.ttl(f"{broker.store.connection.prefix}done:{message.message_id}") == pytest.approx(
+            days * DAY, abs=120
+        )
 
 
 # The options of one call

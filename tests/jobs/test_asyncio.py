@@ -94,7 +94,7 @@ def test_amap_reads_only_its_window_and_cleans_up(broker, server):
     with paceq.Worker():
         asyncio.run(main())
     assert len(read) <= 8
-    assert not server.call("EXISTS", broker.store.prefix + "names")
+    assert not server.call("EXISTS", broker.store.connection.prefix + "names")
 
 
 def test_failures_and_a_broken_input(broker):

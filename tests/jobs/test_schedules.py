@@ -35,7 +35,7 @@ def ticks(broker):
     """Looks at a job's schedule at a time of the store's clock. Gives its backlog, and the time to its next run."""
 
     def ticks(job, at):
-        broker.store.clock = lambda: at
+        broker.store.connection.clock = lambda: at
         delay = Scheduler(broker).tick(broker.policy_of(job.actor_name))
         return broker.store.queue_size("default"), delay
 
@@ -69,7 +69,7 @@ def test_a_worker_of_another_queue_fires_nothing(broker, server):
     paceq.job(lambda: fired.append(1), actor_name="tick", queue_name="other", cron="* * * * * *")
 
     def schedules():
-        return server.call("KEYS", broker.store.prefix + "schedule:*")
+        return server.call("KEYS", broker.store.connection.prefix + "schedule:*")
 
     assert paceq.run(echo, [1, 2]) == [1, 2]
     assert not schedules()

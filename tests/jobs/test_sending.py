@@ -29,7 +29,7 @@ def test_pending_expired_and_unknown_all_differ(broker, server):
     with paceq.Worker():
         assert paceq.result(message.message_id) is None
     # The server expires an outcome by its own clock, which a test cannot move, so the hour is cut short.
-    outcome = f"{broker.store.prefix}done:{message.message_id}"
+    outcome = f"{broker.store.connection.prefix}done:{message.message_id}"
     assert 3000 < server.call("TTL", outcome) <= 3600
     server.call("PEXPIRE", outcome, 0)
     for read in (message.get_result, lambda: paceq.result(message), lambda: paceq.status(message.message_id)):

@@ -120,7 +120,7 @@ def test_a_long_window_is_kept_in_few_entries_and_still_holds(driver, server):
         starts += limit.run(0.01)
         driver.wait(2)
     assert len(starts) == 600
-    assert server.call("STRLEN", f"{driver.store.prefix}bucket:api") < 3500
+    assert server.call("STRLEN", f"{driver.store.connection.prefix}bucket:api") < 3500
     driver.wait(starts[0] + 3590 - driver.now)
     starts += limit.run(60)
     assert len(starts) > 615

@@ -174,7 +174,7 @@ def test_a_dead_holder_of_acquire_gives_its_slot_back(broker, spawn):
     with pytest.raises(TimeoutError), calls.acquire(timeout=0.1):
         pass
     for ahead in range(3, 24, 3):  # past its lease, in steps that do not look like an outage of the store
-        broker.store.clock = lambda ahead=ahead: time.time() + ahead
+        broker.store.connection.clock = lambda ahead=ahead: time.time() + ahead
         broker.store.renew([])
     with calls.acquire(timeout=30):
         pass

@@ -8,7 +8,7 @@ import paceq
 from driver import DAY, route
 from paceq.inspection import Inspector
 from paceq.store import pack, views
-from paceq.store.records import Header, LimitSpec, NewBatch, Numbers
+from paceq.store.records import BatchPosition, Header, LimitSpec, NewBatch, Numbers
 from paceq_cli.main import main
 from simulation import Reply, Simulation
 
@@ -24,7 +24,7 @@ def submit_sharing(driver, name, spec, queue="q", **options):
     """A batch that was given `spec` as its own limit."""
     batch = NewBatch(f"id-{name}", name, "same", queue, "a", 0, DAY, **options)
     opened = driver.store.open_batch(batch, [pack(pack(Header(name, b'{"limits": 1}', {"limits": [1]}, [spec])))])
-    place = {"id": opened.id, "writer": batch.id, "offset": 0}
+    place = BatchPosition(opened.id, batch.id, 0)
     driver.store.report_batch(driver.append(place, route(spec, queue=queue), [(None, ())] * 3), "sealed")
 
 

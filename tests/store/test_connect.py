@@ -2,7 +2,7 @@ import pytest
 import redis
 
 from paceq.errors import InvalidInput, StoreError, StoreFull, StoreUnavailable
-from paceq.store.connection.connection import _borrow as borrow
+from paceq.store.connection.sockets import borrow
 from paceq.store.connection.urls import check_server, connect, redact, translate
 from servers import Cluster, Proxy, Sentinel, SentinelSet, Server, TlsServer, free_port, wait_until
 

@@ -34,11 +34,11 @@ def drive(server):
 
 
 def held_connections(store):
-    return [connection for idle in store._idle.values() for connection in idle]
+    return store.connection._sockets._idle
 
 
 def echo(store, text):
-    return store.persist(lambda client: store.execute(client, "ECHO", text)).decode()
+    return store.connection.persist(lambda sockets: sockets.execute(("ECHO", text))).decode()
 
 
 def wait_a_moment(store, job):
@@ -68,7 +68,7 @@ def test_a_forked_child_leaves_its_parents_connections_alone(drive):
     store = drive().store
 
     def identify():
-        return store.persist(lambda client: store.execute(client, "CLIENT", "ID"))
+        return store.connection.persist(lambda sockets: sockets.execute(("CLIENT", "ID")))
 
     parents = identify()
     if not (pid := os.fork()):
@@ -111,14 +111,14 @@ def test_a_call_that_ends_after_close_leaves_no_connection_to_the_next_client(dr
 def test_once_a_new_master_is_known_no_call_goes_to_the_old_one(drive, tmp_path):
     with SentinelSet(tmp_path) as servers:
         store = drive(servers.url).store
-        client = store.persist(lambda client: client)
+        sockets = store.connection.persist(lambda sockets: sockets)
         echo(store, "held")
         # The old master is alive, and takes writes: it has not heard that it was replaced.
         servers.replica.call("REPLICAOF", "NO", "ONE")
         servers.sentinel.call("SENTINEL", "REMOVE", "main")
         servers.sentinel.call("SENTINEL", "MONITOR", "main", "127.0.0.1", servers.replica.port, 1)
-        wait_until(client.ping)  # a new connection, as another thread would make
-        store.execute(client, "SET", "written", 1)
+        wait_until(sockets.client.ping)  # a new connection, as another thread would make
+        sockets.execute(("SET", "written", 1))
         assert servers.replica.call("EXISTS", "written")
 
 

@@ -96,14 +96,14 @@ def run_through(*faults, clock_jumps=False):
 def test_two_restarts_in_a_row(use, redis):
     broker = use(redis.url)
     run_through(lambda: (redis.restart(), redis.kill(), redis.start()))
-    audit(redis.client(), broker.store.prefix)
+    audit(redis.client(), broker.store.connection.prefix)
     assert_no_leaks(redis, "paceq")
 
 
 def test_an_outage_longer_than_a_lease_takes_no_job_from_its_worker(use, redis):
     store = use(redis.url).store
     skipped = [0]
-    store.clock = lambda: time.time() + skipped[0]
+    store.connection.clock = lambda: time.time() + skipped[0]
 
     def outage():
         redis.kill()
@@ -301,7 +301,7 @@ def test_collectors_say_that_the_server_came_back_without_the_last_items(use, re
     if how == "submit":  # one who never knew of the last items finds the batch unfinished, and its producer gone
         with paceq.Worker():
             wait_until(lambda: paceq.Batch(batch.id).status().succeeded == 10)
-        store.clock = lambda: time.time() + 60
+        store.connection.clock = lambda: time.time() + 60
         with pytest.raises(Incomplete, match="after 10 items"):
             paceq.Batch(batch.id).wait(60)
 

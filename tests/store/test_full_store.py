@@ -12,7 +12,7 @@ from dramatiq.results import ResultFailure
 import paceq
 from paceq.batches import thread_driver
 from paceq.errors import EncodeError, StoreError
-from paceq.store import Store
+from paceq.store.connection.connection import Connection
 from servers import Server, wait_until
 
 KB, MB = 10**3, 10**6
@@ -240,7 +240,7 @@ def test_a_value_past_the_servers_cap_is_a_failure_to_callbacks_too(serve):
 
 def test_values_that_pass_the_servers_cap_only_together_are_all_stored(serve, monkeypatch):
     serve("--client-query-buffer-limit", "1mb")
-    call = Store.call
+    call = Connection.call
 
     def capped(self, name, arguments, reply, attached=object, blobs=(), *rest, **named):
         """Redis 7.0 caps each word of a request. This pads the words to one, for a cap on the whole."""
@@ -248,7 +248,7 @@ def test_values_that_pass_the_servers_cap_only_together_are_all_stored(serve, mo
         time.sleep(0.05 if name == "exchange" else 0)  # Results gather meanwhile.
         return call(self, name, arguments, reply, attached, [*blobs, *padding], *rest, **named)
 
-    monkeypatch.setattr(Store, "call", capped)
+    monkeypatch.setattr(Connection, "call", capped)
     batch = paceq.job(inflate).submit([400 * KB] * 16)
     with paceq.Worker():
         assert list(map(len, batch.values())) == [400 * KB] * 16

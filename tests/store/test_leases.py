@@ -68,9 +68,11 @@ def distant(broker, server):
 
 def test_a_crowd_of_waiters_shares_exchanges_and_costs_no_holder_its_slot(distant, monkeypatch):
     held, free = paceq.Limit("held", concurrency=2), paceq.Limit("free", concurrency=100_000)
-    store, calls = held.broker.store, []
-    call = store.call
-    monkeypatch.setattr(store, "call", lambda *words, **named: calls.append(time.monotonic()) or call(*words, **named))
+    connection, calls = held.broker.store.connection, []
+    call = connection.call
+    monkeypatch.setattr(
+        connection, "call", lambda *words, **named: calls.append(time.monotonic()) or call(*words, **named)
+    )
 
     async def use(limit, **options):
         async with limit.acquire(**options):
@@ -117,7 +119,8 @@ def test_a_waiter_keeps_waiting_when_its_lease_is_lost(broker):
 
     async def main():
         waiter = asyncio.create_task(calls.acquire(timeout=30).__aenter__())
-        while not (leases := broker.store.persist(lambda client: client.hkeys(broker.store.prefix + "leases"))):
+        connection = broker.store.connection
+        while not (leases := connection.persist(lambda sockets: sockets.client.hkeys(connection.prefix + "leases"))):
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.1)
         broker.store.release(leases[0].decode(), "died")

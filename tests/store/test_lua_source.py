@@ -51,12 +51,12 @@ def test_the_audit_fails_on_a_stored_field_that_is_not_listed(driver, server, in
         driver.send(route(LimitSpec(name="api", concurrency=1)))
     worker = driver.worker()
     assert len(worker.exchange(1)) == 1 and not worker.exchange(1)
-    key = f"{driver.store.prefix}bucket:api"
+    key = f"{driver.store.connection.prefix}bucket:api"
     with server.client() as client:
         stored = client.get(key)
         bucket = msgspec.msgpack.decode(stored)
         (bucket[inside] if inside else bucket)["surprise"] = 1
         client.set(key, msgspec.msgpack.encode(bucket))
         with pytest.raises(AssertionError, match="has the field 'surprise'"):
-            audit(client, driver.store.prefix)
+            audit(client, driver.store.connection.prefix)
         client.set(key, stored)

@@ -12,7 +12,7 @@ import pytest
 
 import paceq
 from audit import audit
-from paceq.store.connection import connection
+from paceq.store.connection import outage
 from paceq.store.connection.patience import BRIEF
 from servers import HOST, Cluster, wait_until
 
@@ -77,7 +77,7 @@ def test_producers_workers_and_collectors_lose_nothing_in_a_slow_move(cluster, b
         send_throughout(work, lambda: cluster.move(TAG, between=lambda: time.sleep(0.1)))
         assert [collector.result(60) for collector in collectors] == [items, items]
     assert sorted(runs) == sorted(items * 2)
-    audit(cluster.owner(TAG).client(), broker.store.prefix)
+    audit(cluster.owner(TAG).client(), broker.store.connection.prefix)
 
 
 def test_a_send_waits_out_the_move_of_a_namespace_that_is_still_empty(cluster, broker, monkeypatch):
@@ -97,7 +97,7 @@ def test_a_send_waits_out_the_move_of_a_namespace_that_is_still_empty(cluster, b
 
 def test_a_move_that_never_ends_is_an_error_that_says_so(cluster, broker, monkeypatch):
     monkeypatch.setattr(BRIEF, "outage", 0.05)
-    monkeypatch.setattr(connection, "LONGEST_MOVE", 0.2, raising=False)
+    monkeypatch.setattr(outage, "LONGEST_MOVE", 0.2)
 
     def send():
         with pytest.raises(paceq.StoreUnavailable, match="is moving the namespace"):

@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from driver import DAY, entry, route
 from paceq.outcome import Error
@@ -100,7 +101,7 @@ def test_many_lanes_that_wait_for_memory_do_not_hold_back_other_jobs(driver, mon
     (held,) = worker.exchange(1)
     small = driver.send(route(actor="b", priority=1))
     exchange = driver.store.exchange
-    monkeypatch.setattr(driver.store, "exchange", lambda arguments, *rest: exchange(arguments | {"full": True}, *rest))
+    monkeypatch.setattr(driver.store, "exchange", lambda args, *rest: exchange(replace(args, full=True), *rest))
     worker.exchange(0, held.end(value=b"1" * 300_000))
     driver.wait(1)
     claimed = worker.exchange(1)

@@ -7,6 +7,7 @@ import pytest
 
 from driver import DAY, entry, route
 from paceq.store import pack
+from paceq.store.arguments import BatchControlArgs
 from paceq.store.records import ChunkPart, LimitSpec, Numbers, Send
 from servers import Server
 from timing import busiest
@@ -83,14 +84,14 @@ def test_resetting_a_limit_that_nothing_declares_comes_to_an_end(driver):
     for _ in range(700):  # each failure has a timer, and a change of limit scans the timers in steps
         driver.send(route())
     worker.exchange(0, *(held.end("failed") for held in worker.exchange(700)))
-    calls, tick = [], driver.store.clock
+    calls, tick = [], driver.store.connection.clock
 
     def counted():
         calls.append(None)
         assert len(calls) < 50
         return tick()
 
-    driver.store.clock = counted
+    driver.store.connection.clock = counted
     assert not driver.store.control_limit("unknown", reset=True)
 
 
@@ -246,10 +247,10 @@ def test_a_result_may_be_kept_for_ever(driver):
 def test_one_call_moves_a_bounded_size_of_large_jobs(driver):
     place, lanes = driver.open("batch", route()), route()
     large = [pack(msgspec.structs.replace(entry(i), payload=bytes(3 << 20))) for i in range(12)]
-    driver.store.append(place, lanes, [ChunkPart(12)], 0, "", large, None)
+    driver.store.append(place, lanes, [ChunkPart(12)], 0, "", large)
     worker = driver.worker()
     assert len(worker.exchange(100)) == 3
     assert worker.reply.look_again == 0
-    driver.store.call("batch_control", {"action": "cancel", "name": "batch"}, dict)
+    driver.store.connection.call("batch_control", BatchControlArgs("cancel", "batch", "token"), dict)
     worker.exchange()
     assert driver.store.read_batch("batch", count=0)[0].progress.cancelled == 3

@@ -257,7 +257,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def counts_add_up(self):
-        audit(self.client, self.store.prefix)
+        audit(self.client, self.store.connection.prefix)
 
     # Producers
 
@@ -564,7 +564,9 @@ class Machine(RuleBasedStateMachine):
         assert not (self.waiting() or self.claimed())
         self.counts_add_up()
         self.store.upkeep(flush="follow-ups")
-        assert not self.client.exists(*(self.store.prefix + key for key in ("lanes", "gates", "jobs", "ready")))
+        assert not self.client.exists(
+            *(self.store.connection.prefix + key for key in ("lanes", "gates", "jobs", "ready"))
+        )
         assert_no_leaks(self.server, self.store.namespace)
 
     def teardown(self):

@@ -75,7 +75,7 @@ def test_every_kind_of_record_is_finished(broker, server, old):
         assert list(completed.values()) == [40, 80, 120]
         assert paceq.status(ids["over budget"]).reasons[0].limit == "daily", "the day's window still counts"
     with server.client() as client:
-        audit(client, broker.store.prefix)
+        audit(client, broker.store.connection.prefix)
     shop.double.broker.close()
 
 
@@ -125,4 +125,4 @@ def test_a_fleet_is_upgraded_workers_first_and_no_send_fails(broker, server, old
     changes = sorted([*((call[1], 1) for call in ran), *((call[2], -1) for call in ran)])
     assert max(itertools.accumulate(change for _, change in changes)) <= 2
     with server.client() as client:
-        audit(client, broker.store.prefix)
+        audit(client, broker.store.connection.prefix)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import msgspec
 
 from paceq.store import pack
+from paceq.store.arguments import ExchangeArgs
 from paceq.store.records import (
+    BatchPosition,
     ChunkPart,
     Entry,
     Grant,
@@ -54,7 +56,7 @@ class Driver:
         self.now = 1_700_000_000.0
         self.workers = []
         self.ids = map(str, itertools.count())
-        store.clock = self._tick
+        store.connection.clock = self._tick
 
     def _tick(self):
         self.now += 0.0001  # no two calls to a real server have the same time
@@ -73,24 +75,24 @@ class Driver:
         return self.store.send(Send(route, keys, **options), pack(entry(f"job{next(self.ids)}", costs)))
 
     def open(self, name, route, on_done=None, keep=KEEP, **options):
-        """Returns the place of the batch's first chunk."""
+        """Returns the position of the batch's first chunk."""
         batch = NewBatch(f"batch{next(self.ids)}", name, "same", route.queue, route.actor, route.priority, keep)
         batch = msgspec.structs.replace(batch, on_done=on_done and on_done[0], **options)
         blobs = [pack(pack(Header(name, b"{}", {}, []))), *([pack(on_done[1])] if on_done else [])]
         opened = self.store.open_batch(batch, blobs)
-        return {"id": opened.id, "writer": batch.id, "offset": opened.total}
+        return BatchPosition(opened.id, batch.id, opened.total)
 
-    def append(self, place, route, items):
-        """`items` are pairs of keys and costs. Returns the place of the next chunk."""
-        blobs = [pack(entry(index, costs)) for index, (_, costs) in enumerate(items, place["offset"])]
-        self.store.append(place, route, [ChunkPart(1, keys) for keys, _ in items], 0, "", blobs, None)
-        return place | {"offset": place["offset"] + len(items)}
+    def append(self, position, route, items):
+        """`items` are pairs of keys and costs. Returns the position of the next chunk."""
+        blobs = [pack(entry(index, costs)) for index, (_, costs) in enumerate(items, position.offset)]
+        self.store.append(position, route, [ChunkPart(1, keys) for keys, _ in items], 0, "", blobs)
+        return msgspec.structs.replace(position, offset=position.offset + len(items))
 
     def submit(self, name, route, items):
-        place = self.open(name, route)
+        position = self.open(name, route)
         for start in range(0, len(items), 1000):
-            place = self.append(place, route, items[start : start + 1000])
-        self.store.report_batch(place, "sealed")
+            position = self.append(position, route, items[start : start + 1000])
+        self.store.report_batch(position, "sealed")
 
 
 class Worker:
@@ -104,10 +106,10 @@ class Worker:
     def exchange(self, free=0, *reports):
         """Commit `reports`, which `Held` makes, and return the jobs claimed."""
         self.number += 1
-        arguments = {"lease": self.id, "number": self.number, "address": f"{self.id} wake", "free": free}
-        arguments |= {"worker": self.info if self.number == 1 else None, "allowance": self.allowance}
-        arguments["reports"] = [report for report, _ in reports]
-        self._request = arguments, [blob for _, blobs in reports for blob in blobs]
+        ended = [report for report, _ in reports]
+        args = ExchangeArgs(self.id, self.number, f"{self.id} wake", free, ended, self.allowance)
+        args.worker = self.info if self.number == 1 else None
+        self._sent = args, [blob for _, blobs in reports for blob in blobs]
         self.reply, self.attached = self.repeat()
 
         entries, claimed = iter(self.attached), []
@@ -118,7 +120,7 @@ class Worker:
         return claimed
 
     def repeat(self):
-        return self.driver.store.exchange(*self._request, None)
+        return self.driver.store.exchange(*self._sent)
 
     def release(self, cause="stopped"):
         self.driver.workers.remove(self)

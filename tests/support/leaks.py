@@ -12,7 +12,7 @@ from paceq.store import Store
 def assert_no_leaks(server, namespace):
     """Undo what an operator would have to, let a year pass, and find nothing left that would stay for ever."""
     store, client = Store(server.url, namespace), server.client()
-    prefix = store.prefix
+    prefix = store.connection.prefix
 
     def fields(key):
         return [field.decode() for field in client.hkeys(prefix + key)]
@@ -28,12 +28,12 @@ def assert_no_leaks(server, namespace):
         with suppress(NotFound):
             store.control_batch("cancel", name)
     for days in (200, 400):
-        store.clock = lambda days=days: time.time() + days * 86400
+        store.connection.clock = lambda days=days: time.time() + days * 86400
         store.upkeep()
-        store.clock = lambda days=days: time.time() + days * 86400 + 4
+        store.connection.clock = lambda days=days: time.time() + days * 86400 + 4
         for _ in range(4):  # a store that was silent so long first waits a lease's term for its clients
             store.upkeep()
-            store.clock = (lambda then: lambda: then + 4)(store.clock())
+            store.connection.clock = (lambda then: lambda: then + 4)(store.connection.clock())
     store.control_jobs("delete", fields("jobs"))  # callbacks of the batches that went
 
     lasting = [key.decode() for key in client.scan_iter(prefix + "*", 1000) if client.ttl(key) == -1]

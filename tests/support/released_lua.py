@@ -47,7 +47,7 @@ def released(driver, released_lua):
     def released():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(scripts, "standalone", released_lua["standalone"])
-            patch.setattr(driver.store, "_has_functions", False)
+            patch.setattr(driver.store.connection.functions, "available", False)
             yield
 
     return released

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from paceq.store import pack
+from paceq.store.arguments import ExchangeArgs
 from paceq.store.lease import describe
 from paceq.store.records import Permit, Report, Result, Timing
 
@@ -35,7 +36,7 @@ class Simulation:
         self.store, self.service, self.slots, self.tick = job.broker.store, service, slots, tick
         self.now, self.calls = 0.0, []
         self._origin = time.time()
-        self.store.clock = lambda: self._origin + self.now
+        self.store.connection.clock = lambda: self._origin + self.now
         self._info = describe(slots, [job.queue_name], [job.actor_name], [])
         self._running, self._order, self._numbers = [], itertools.count(), itertools.count(1)
 
@@ -79,14 +80,9 @@ class Simulation:
 
     def _exchange(self):
         reports = self._reports()
-        arguments = {
-            "lease": "simulated",
-            "number": next(self._numbers),
-            "address": "nowhere simulated",
-            "worker": self._info,
-        }
-        arguments |= {"reports": reports, "free": self.slots - len(self._running), "allowance": 0.005}
-        reply, entries = self.store.exchange(arguments, [SUCCESS] * sum(each.blobs for each in reports), None)
+        free = self.slots - len(self._running)
+        args = ExchangeArgs("simulated", next(self._numbers), "nowhere simulated", free, reports, 0.005, self._info)
+        reply, entries = self.store.exchange(args, [SUCCESS] * sum(each.blobs for each in reports))
         entries = iter(entries)
         for grant in reply.grants:
             for offset, entry in zip(grant.starts or [0] * grant.count, entries, strict=False):

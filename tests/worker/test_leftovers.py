@@ -211,7 +211,7 @@ def test_the_local_store_outlives_a_stopped_job_that_started_it(broker, monkeypa
 
     def work():
         local.store.open("create")
-        servers.append(local.store.persist(lambda client: client.info()["process_id"]))
+        servers.append(local.store.connection.persist(lambda sockets: sockets.client.info()["process_id"]))
         shell(GRANDCHILD)()
 
     try:

@@ -262,7 +262,7 @@ def test_a_fork_leaves_its_parents_work_alone_and_an_open_map_ends_with_the_proc
     process = spawn("-Wignore", "-c", FORKS, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     assert process.communicate(timeout=60) == ("9900\n", "")
     assert broker.store.queue_size("default") == 0
-    assert server.call("HLEN", broker.store.prefix + "leases") == 0
+    assert server.call("HLEN", broker.store.connection.prefix + "leases") == 0
 
 
 def test_a_process_can_exit_while_its_map_waits_for_standard_input(broker, spawn):

@@ -17,8 +17,10 @@ from paceq.context import running
 from paceq.errors import NotFound, PaceqError, WouldDeadlock
 from paceq.inspection.model import BatchStatus, JobProgress, JobStatus
 from paceq.store import PAGE, Store
+from paceq.store.connection.connection import Connection
 from paceq.store.inbox import Inbox
 from paceq.store.records import (
+    BatchPosition,
     Entry,
     Finished,
     Header,
@@ -57,6 +59,11 @@ class _Batch:
         return Page(progress, next)
 
 
+class _NoServer(Connection):
+    def persist(self, *_: Any, **__: Any) -> Any:
+        raise PaceqError("this needs a real store, and inline() has none; use the fixture paceq_worker")
+
+
 class _Quiet(Inbox):
     def _receive(self) -> None:
         pass
@@ -68,7 +75,8 @@ class Outcomes(Store):
     def __init__(self, broker: Broker, session: Inline) -> None:
         super().__init__()
         self._broker, self._session = broker, session
-        self._inbox = _Quiet(self)
+        self.connection: _NoServer = _NoServer()
+        self._inbox = _Quiet(self.connection)
         self._jobs: dict[str, Finished | None] = {}
         self._sent: dict[str, tuple[Route, Entry]] = {}
         self._unique: dict[str | None, str] = {}
@@ -77,9 +85,6 @@ class Outcomes(Store):
 
     def open(self, access: Any = None) -> None:
         pass
-
-    def persist(self, *_: Any, **__: Any) -> Any:
-        raise PaceqError("this needs a real store, and inline() has none; use the fixture paceq_worker")
 
     def send(self, send: Send, entry: bytes, address: str | None = None) -> str:
         job = _decode(entry, type=Entry)
@@ -145,8 +150,10 @@ class Outcomes(Store):
         found = self.batches.setdefault(batch.name, _Batch(batch, blobs))
         return Opened(batch.name, len(found.outcomes), found.digest, found.news == "sealed")
 
-    def append(self, place: Any, route: Route, parts: Any, rejected: int, digest: str, blobs: Any, _: Any) -> None:
-        batch, accepted = self.batches[place["id"]], len(blobs) - 2 * rejected
+    def append(
+        self, position: BatchPosition, route: Route, parts: Any, rejected: int, digest: str, blobs: Any, _: Any = None
+    ) -> None:
+        batch, accepted = self.batches[position.id], len(blobs) - 2 * rejected
         header = _decode(_decode(batch.blobs[0]), type=Header)
         pairs = [(blob, None) for blob in blobs[:accepted]] + [
             *zip(blobs[accepted::2], blobs[accepted + 1 :: 2], strict=True)
@@ -162,8 +169,8 @@ class Outcomes(Store):
                 self._follow(result, ending)
         self.inbox.wake(batch.new.name)
 
-    def report_batch(self, place: dict[str, Any], news: str, *_: Any) -> None:
-        batch = self._find(place["id"])
+    def report_batch(self, position: BatchPosition, news: str, *_: Any, **__: Any) -> None:
+        batch = self._find(position.id)
         if batch.news != "sealed":
             batch.news = news
             if news == "sealed" and batch.new.on_done:
@@ -184,7 +191,7 @@ class Outcomes(Store):
     def control_batch(self, action: str, name: str) -> int:
         self._find(name)
         if action == "retry":
-            self.persist()
+            self.connection.persist()
         if action == "delete":
             del self.batches[name]
         return 0
@@ -192,7 +199,7 @@ class Outcomes(Store):
     def control_jobs(self, action: str, ids: Sequence[str]) -> tuple[int, int]:
         known = [id for id in ids if id in self._jobs]
         if action == "retry" or (action == "cancel" and not all(map(self._jobs.get, known))):
-            self.persist()
+            self.connection.persist()
         for id in known if action == "delete" else ():
             del self._jobs[id]
         return len(known), len(known) if action == "delete" else 0

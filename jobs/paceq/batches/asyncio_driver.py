@@ -20,9 +20,10 @@ from paceq.batches.definition import BatchDefinition, BatchOptions
 from paceq.batches.handle import Batch, note_what_runs, submitted
 from paceq.batches.inputs import check_items, explain
 from paceq.batches.window import Window
-from paceq.batches.writer import HEARTBEAT, BatchWriter, News, pauses_while_full
+from paceq.batches.writer import HEARTBEAT, BatchWriter, pauses_while_full
 from paceq.errors import PaceqError, StoreFull
 from paceq.store.connection.patience import FOREVER
+from paceq.store.records import News
 
 Items = Iterable[Any] | AsyncIterable[Any]
 _Numbered = AsyncGenerator[tuple[int, Any]]

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from paceq.batches.writer import CHUNK_BYTES, HEARTBEAT, BatchWriter, News, pauses_while_full
+from paceq.batches.writer import CHUNK_BYTES, HEARTBEAT, BatchWriter, pauses_while_full
 from paceq.errors import PaceqError, StoreFull
 from paceq.store.connection.patience import ONCE, Patience
+from paceq.store.records import News
 
 SUBMIT_PATIENCE = 5  # How many seconds a submit waits for a store that is away. A stream waits until it is stopped.
 _POLL = 0.02  # Seconds between two checks of whether the store is full.

@@ -14,17 +14,14 @@ has, and checks by a running digest that they are the same ones.
 import hashlib
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from paceq import values
 from paceq.batches.definition import BatchDefinition, EncodedItem
 from paceq.errors import EncodeError, InvalidInput
 from paceq.store import PAGE
 from paceq.store.connection.patience import BRIEF, Patience
-from paceq.store.records import ChunkPart
-
-# What a writer tells the store: more items may come, every item is stored, or the rest will never come.
-News = Literal["alive", "sealed", "abandoned"]
+from paceq.store.records import BatchPosition, ChunkPart, News
 
 CHUNK_BYTES = 1 << 20
 HEARTBEAT = 3  # The most seconds between two flushes. Collectors give a silent writer up after 15 s.
@@ -140,8 +137,8 @@ class BatchWriter:
         blobs = [entry for entries in lanes.values() for entry in entries] + rejected
         self.store.append(self._position(), self.definition.route, parts, len(rejected) // 2, digest, blobs, patience)
 
-    def _position(self) -> dict[str, Any]:
-        return {"id": self._opened.id, "writer": self.definition.record.id, "offset": self.stored}
+    def _position(self) -> BatchPosition:
+        return BatchPosition(self._opened.id, self.definition.record.id, self.stored)
 
     def _differs(self) -> InvalidInput:
         return InvalidInput(f"batch {self.name!r} exists with other items; choose another name, or delete it first")

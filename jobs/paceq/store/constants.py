@@ -5,6 +5,9 @@ import os
 # The version of the layout of the stored data. A namespace that has a higher one is refused.
 FORMAT = 1
 
+# The oldest major version of Redis that runs the Lua.
+OLDEST_SERVER = 7
+
 # The seconds for which a lease outlives its last renewal. Tests that wait for a lease to expire shorten it, to no
 # less than 2, in the environment of every process that they start.
 LEASE_TERM = float(os.environ.get("PACEQ_TEST_LEASE_TERM", "10"))

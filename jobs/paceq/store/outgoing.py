@@ -10,7 +10,7 @@ import msgspec
 
 from paceq.errors import EncodeError
 from paceq.outcome import Error
-from paceq.store import pack
+from paceq.store.connection.wire import pack
 from paceq.store.records import Ended, Report, Requests, Result
 
 log = logging.getLogger("paceq.worker")
@@ -18,17 +18,17 @@ log = logging.getLogger("paceq.worker")
 
 @dataclass(slots=True)
 class Outgoing:
-    """`blobs` are those of each report in turn, followed by the entries of new requests."""
+    """What to send in one exchange."""
 
-    free: int = 0
-    reports: list[Report] = field(default_factory=list)
-    blobs: list[bytes] = field(default_factory=list)
-    progress: dict[str, tuple[float, float | None]] | None = None
-    requests: Requests | None = None
-    on_ended: Callable[[list[Ended]], None] | None = None  # is told which of the watched requests have ended
+    free: int = 0  # The most jobs to claim.
+    reports: list[Report] = field(default_factory=list)  # The attempts that have ended.
+    blobs: list[bytes] = field(default_factory=list)  # Those of each report in turn, then the entries of new requests.
+    progress: dict[str, tuple[float, float | None]] | None = None  # By job id, how much is done, and of what total.
+    requests: Requests | None = None  # Changes among the callers of `Limit.acquire`, or None if there are none.
+    on_ended: Callable[[list[Ended]], None] | None = None  # This is told which of the watched requests have ended.
 
     def smaller(self, error: EncodeError) -> list[Outgoing]:
-        """What to send in place of this, in order: two halves or, for a single job, its failure with `error`."""
+        """Return what to send instead, in order: two halves or, if only one job is left, its failure with `error`."""
         reports = self.reports
         if len(reports) == 1 and len(reports[0].ids) > 1:
             reports = _halves(reports[0])
@@ -50,7 +50,7 @@ def _blob_count(report: Report) -> int:
 
 
 def _halves(report: Report) -> list[Report]:
-    """Only plain successes share a report, and each has one blob."""
+    """Divide a report of several jobs. Only plain successes share a report, so each job has one blob."""
     first, second = report.ids[: len(report.ids) // 2], report.ids[len(report.ids) // 2 :]
     return [
         msgspec.structs.replace(report, ids=first, blobs=len(first)),

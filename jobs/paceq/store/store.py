@@ -1,4 +1,8 @@
-"""The store's operations: one typed method for each script that changes it."""
+"""The store's operations: one typed method for each script that producers, workers and operators call.
+
+Each method builds its script's arguments (arguments.py), and has the connection run it. The scripts that only inspect
+the store are in views/.
+"""
 
 import os
 from collections.abc import Sequence
@@ -6,138 +10,170 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
-import msgspec
+from msgspec import msgpack, structs
 
 from paceq.context import running
 from paceq.errors import StoreError, StoreFull
-from paceq.store.connection.connection import ALWAYS_FITS, Connection
+from paceq.store import arguments
+from paceq.store.connection.connection import Connection
 from paceq.store.connection.patience import BRIEF, Patience
+from paceq.store.connection.size_cap import ALWAYS_FITS
+from paceq.store.connection.urls import Client
+from paceq.store.connection.wire import NoReply, ScriptArgs, pack
+from paceq.store.constants import PAGE, STEP
 from paceq.store.inbox import Inbox
+from paceq.store.local.server import Access
 from paceq.store.records import (
     Action,
+    BatchPosition,
     Cause,
     ChunkPart,
     Entry,
     Exchanged,
     Finished,
+    ImportedMessage,
     NewBatch,
+    News,
     Numbers,
     Opened,
     Page,
     Route,
+    Schedule,
     Send,
+    Waiting,
 )
 
-PAGE = 1000  # the most entries that one call carries; Lua's `unpack` fails at 8,000 values
-
-_decode_finished = msgspec.msgpack.Decoder(Finished).decode
+_decode_finished = msgpack.Decoder(Finished).decode
 _its_id = attrgetter("id")
 
 
-class _Reply(msgspec.Struct, array_like=True):
-    """Lua packs an empty table as an array."""
+class Store:
+    """One namespace's jobs, batches, limits and leases. It touches no server until it is used."""
 
+    def __init__(self, url: str | None = None, namespace: str | None = None, client: Client | None = None) -> None:
+        self.connection = Connection(url, namespace, client)
+        self.namespace = self.connection.namespace
+        self._inbox: Inbox | None = None  # None until something waits.
+        self._largest_taken = ALWAYS_FITS  # The most bytes that the server is known to take in one call.
 
-class _Facts(msgspec.Struct):
-    id: str | None = None
-    full: bool = False
-    pending: bool = False
-    declared: bool = False
-    more: bool = False
-    found: int = 0
-    changed: int = 0
-    size: int = 0
+    @property
+    def location(self) -> str:
+        """Where the store is, with no password, for messages."""
+        return self.connection.location
 
+    def open(self, access: Access = "guest") -> None:
+        """Decide which store this is. `access` says what may be done about a local one: see `open_local`."""
+        self.connection.open(access)
 
-class Store(Connection):
-    _inbox: Inbox | None = None
-    _largest_taken = ALWAYS_FITS
+    def close(self) -> None:
+        """Let go of the server. The next use connects again."""
+        self.connection.close()
 
     @property
     def inbox(self) -> Inbox:
+        """This process's inbox. A fork gets a new one, since it does not inherit the thread that receives."""
         seen = self._inbox
-        if seen is None or seen.pid != os.getpid():  # a fork has no threads
-            fresh = Inbox(self)
-            if self._inbox is seen:  # else another thread made one meanwhile, and may be listening to it
+        if seen is None or seen.pid != os.getpid():
+            fresh = Inbox(self.connection)
+            if self._inbox is seen:  # Otherwise another thread has made one meanwhile, and may be listening to it.
                 self._inbox = fresh
         assert self._inbox
         return self._inbox
 
-    def _call_even_if_full(self, name: str, arguments: dict[str, Any], *rest: Any) -> tuple[Any, list[Any]]:
-        """`call`, leaving it to the script to say what a full server still takes: see `lua/lib/memory.lua`."""
-        try:
-            return self.call(name, arguments, *rest)
-        except StoreFull:
-            pass
-        return self.call(f"{name}_when_full", {**arguments, "full": True}, *rest)
+    def _call_even_if_full(self, name: str, args: arguments.FullArgs, *rest: Any) -> tuple[Any, list[Any]]:
+        """Call a script. If the server is out of memory, let the script decide what it still takes: see memory.lua."""
+        with suppress(StoreFull):
+            return self.connection.call(name, args, *rest)
+        return self.connection.call(f"{name}_when_full", structs.replace(args, full=True), *rest)
 
     # Single jobs
 
     def send(self, send: Send, entry: bytes, address: str | None = None) -> str | None:
-        """Return the id of the job, or of the one that stands for it; None if its backlog is full."""
-        arguments: dict[str, Any] = {"send": send, "address": address}
-        try:
-            return self.call("send", arguments, _Facts, blobs=[entry], replicate=True, promise=_its_id)[0].id
-        except StoreFull:
-            if not (job := running.get()):
-                raise
-        # A job that has started may finish.
-        arguments |= {"full": True, "sender": {"id": job.id} if job.index is None else {"batch": job.batch}}
-        return self.call("send_when_full", arguments, _Facts, blobs=[entry], replicate=True, promise=_its_id)[0].id
+        """Store a job. Return its id, or that of the twin which stands for it, or None if its backlog is full."""
+        name, args = "send", arguments.SendArgs(send, address)
+        while True:
+            try:
+                return self.connection.call(name, args, arguments.Sent, object, (entry,), BRIEF, True, _its_id)[0].id
+            except StoreFull:
+                if args.full or not (job := running.get()):
+                    raise
+            # A full server still takes a send from a running job, so that a job which has started can finish.
+            name, args.full = "send_when_full", True
+            args.sender = arguments.Sender(id=job.id) if job.index is None else arguments.Sender(batch=job.batch)
 
     def check_size(self, size: int) -> None:
         """Raise `EncodeError` if the server is found to take no value of so many bytes."""
         if size > self._largest_taken:
-            with suppress(StoreError):  # Then the exchange that carries the value finds out.
-                self.call("probe", {}, _Reply, blobs=[bytes(size)])
+            with suppress(StoreError):  # If the store is away, the exchange that carries the value finds out.
+                self.connection.call("probe", ScriptArgs(), NoReply, blobs=[bytes(size)])
                 self._largest_taken = size
 
     def job_result(
         self, job_id: str, address: str | None = None, patience: Patience = BRIEF
     ) -> tuple[Finished | None, bool]:
         """Return the job's outcome if it has one, and whether it is still to finish."""
-        if address and (enclosed := self.inbox.enclosed.pop(job_id, None)):
-            return _decode_finished(enclosed), False
-        arguments = {"id": job_id, "address": address, "ticket": address and self.inbox.tickets.get(job_id)}
-        facts, found = self.call("job_result", arguments, _Facts, Finished, patience=patience)
-        return found[0] if found else None, facts.pending
+        if address and (delivered := self.inbox.take_result(job_id)):
+            return _decode_finished(delivered), False
+        args = arguments.JobResultArgs(job_id, address, address and self.inbox.serial_of(job_id))
+        reply, found = self.connection.call("job_result", args, arguments.JobResultReply, Finished, patience=patience)
+        return found[0] if found else None, reply.pending
 
     def control_jobs(self, action: Action, ids: Sequence[str]) -> tuple[int, int]:
-        """Return how many of these jobs exist, and how many the action changed."""
+        """Cancel, retry or delete jobs. Return how many of them exist, and how many the action changed."""
         replies = [self._control_some(action, ids[start : start + 100]) for start in range(0, len(ids), 100)]
         return sum(reply.found for reply in replies), sum(reply.changed for reply in replies)
 
-    def _control_some(self, action: Action, ids: Sequence[str]) -> _Facts:
-        promise = (lambda facts: ids[0] if facts.found else None) if action == "retry" else None
-        arguments = {"action": action, "ids": ids}
-        return self.call("job_control", arguments, _Facts, replicate=action != "delete", promise=promise)[0]
+    def _control_some(self, action: Action, ids: Sequence[str]) -> arguments.JobsChanged:
+        args = arguments.JobControlArgs(action, ids)
+        accepted = (lambda reply: ids[0] if reply.found else None) if action == "retry" else None
+        return self.connection.call(
+            "job_control", args, arguments.JobsChanged, replicate=action != "delete", accepted=accepted
+        )[0]
+
+    def adopt(self, messages: list[ImportedMessage], blobs: list[bytes], forget: list[str]) -> int:
+        """Store messages that come from Dramatiq's own broker. Return how many were new."""
+        args, first = arguments.AdoptArgs(messages, forget), messages[0].mark if messages else None
+        reply, _ = self.connection.call(
+            "adopt", args, arguments.Adopted, blobs=blobs, replicate=True, accepted=lambda _: first
+        )
+        return reply.added
+
+    def look_at_schedule(self, name: str) -> Schedule:
+        """Return up to when a cron schedule has been fired."""
+        return self.connection.call("schedule", arguments.ScheduleArgs(name), Schedule)[0]
+
+    def fire_schedule(self, name: str, due: float, send: Send, entry: bytes) -> Schedule:
+        """Send a cron schedule's job, unless some worker has done so for `due` or a later time."""
+        return self.connection.call("schedule", arguments.ScheduleArgs(name, due, send), Schedule, blobs=[entry])[0]
 
     # Batches
 
     def open_batch(self, batch: NewBatch, blobs: list[bytes]) -> Opened:
-        return self.call("batch_open", {"batch": batch}, Opened, blobs=blobs, replicate=True)[0]
+        """Create a batch, or take over the one of that name so that its submit can be completed."""
+        args = arguments.BatchOpenArgs(batch)
+        return self.connection.call("batch_open", args, Opened, blobs=blobs, replicate=True)[0]
 
     def append(
         self,
-        place: dict[str, Any],
+        position: BatchPosition,
         route: Route,
         parts: list[ChunkPart],
         rejected: int,
         digest: str,
         blobs: list[bytes],
-        patience: Patience,
+        patience: Patience = BRIEF,
     ) -> None:
-        """`place` is the batch's id, its writer and the offset."""
-        arguments = {**place, "route": route, "parts": parts, "rejected": rejected, "digest": digest}
-        self._call_even_if_full("batch_append", arguments, _Reply, object, blobs, patience, True)
+        """Add a chunk of items to a batch. `BatchAppendArgs` explains the arguments."""
+        args = arguments.BatchAppendArgs(position.id, position.writer, position.offset, route, parts, rejected, digest)
+        self._call_even_if_full("batch_append", args, NoReply, object, blobs, patience, True)
 
     def report_batch(
-        self, place: dict[str, Any], news: str, patience: Patience = BRIEF, accepts: str | None = None
+        self, position: BatchPosition, news: News, patience: Patience = BRIEF, accepts: str | None = None
     ) -> None:
-        """`accepts` is the batch's name, if this is the call after which `submit` returns."""
-        arguments = {**place, "news": news}
-        self.call(
-            "batch_report", arguments, _Reply, patience=patience, replicate=bool(accepts), promise=lambda _: accepts
+        """Tell how a batch's producer is doing. `accepts` is the batch's name, if `submit` returns after this call."""
+        args = arguments.BatchReportArgs(position.id, position.writer, position.offset, news)
+        self.connection.call(
+            "batch_report", args, NoReply, patience=patience, replicate=bool(accepts), accepted=lambda _: accepts
         )
 
     def read_batch(
@@ -151,44 +187,54 @@ class Store(Connection):
         failed_only: bool = False,
         skip_pending: bool = False,
     ) -> tuple[Page, list[Finished]]:
-        arguments = {"name": name, "start": start, "count": count, "address": address}
-        arguments |= {"failed_only": failed_only, "skip_pending": skip_pending}
-        return self.call("batch_read", arguments, Page, Finished, patience=patience)
+        """Return a batch's outcomes in order, up to the first item that has none yet."""
+        args = arguments.BatchReadArgs(name, start, count, address, failed_only, skip_pending)
+        return self.connection.call("batch_read", args, Page, Finished, patience=patience)
 
     def take_outcomes(
-        self,
-        name: str,
-        free: list[str],
-        count: int = PAGE,
-        address: str | None = None,
-        patience: Patience = BRIEF,
+        self, name: str, free: list[str], count: int = PAGE, address: str | None = None, patience: Patience = BRIEF
     ) -> tuple[Page, list[Finished]]:
         """Free those of a streamed batch's outcomes that the caller has, and return others, in any order."""
-        arguments = {"name": name, "free": free, "count": count, "address": address}
-        return self.call("batch_take", arguments, Page, Finished, patience=patience)
+        args = arguments.BatchTakeArgs(name, free, count, address)
+        return self.connection.call("batch_take", args, Page, Finished, patience=patience)
 
     def control_batch(self, action: Action, name: str) -> int:
-        """Return how many items the action concerns."""
-        arguments = {"action": action, "name": name, "token": os.urandom(8).hex()}
-        promise = (lambda _: name) if action == "retry" else None
-        changed = self.call("batch_control", arguments, _Facts, replicate=action != "delete", promise=promise)[
-            0
-        ].changed
+        """Cancel, retry or delete a batch. Return how many items that concerns."""
+        args = arguments.BatchControlArgs(action, name, os.urandom(8).hex())
+        accepted = (lambda _: name) if action == "retry" else None
+        reply, _ = self.connection.call(
+            "batch_control", args, arguments.BatchChanged, replicate=action != "delete", accepted=accepted
+        )
         self.upkeep()
-        return changed
+        return reply.changed
 
     # Workers
 
     def exchange(
-        self, arguments: dict[str, Any], blobs: list[bytes], patience: Patience
+        self, args: arguments.ExchangeArgs, blobs: Sequence[bytes] = (), patience: Patience = BRIEF
     ) -> tuple[Exchanged, list[Entry | bytes]]:
-        return self._call_even_if_full("exchange", arguments, Exchanged, Entry | bytes, blobs, patience)
+        """Renew a lease, commit its reports and claim jobs. The claimed entries are attached, and then any headers."""
+        return self._call_even_if_full("exchange", args, Exchanged, Entry | bytes, blobs, patience)
 
     def renew(self, leases: list[str]) -> None:
-        self.call("renew", {"leases": leases}, _Reply)
+        """Keep leases alive for processes that are not making exchanges."""
+        self.connection.call("renew", arguments.RenewArgs(leases), NoReply)
 
     def release(self, lease: str, cause: Cause) -> None:
-        self.call("release", {"lease": lease, "cause": cause}, _Reply)
+        """End a lease, and give back its jobs and slots."""
+        self.connection.call("release", arguments.ReleaseArgs(lease, cause), NoReply)
+
+    def share_waits(self, lease: str, own: Waiting | None) -> list[Waiting]:
+        """Publish which of a worker's jobs wait for other jobs, and return every worker's. None withdraws them."""
+        args, blobs = arguments.ShareWaitsArgs(lease), [pack(own)] if own else []
+        return self.connection.call("share_waits", args, arguments.WaitsShared, Waiting, blobs)[1]
+
+    def queued(self, ids: Sequence[str]) -> tuple[float, dict[str, str]]:
+        """Return the store's time and, by id, the lane of each of these jobs that is waiting or delayed."""
+        steps = [arguments.QueuedArgs(ids[start : start + STEP]) for start in range(0, len(ids) or 1, STEP)]
+        replies = [self.connection.call("inspect_queued", args, arguments.Queued)[0] for args in steps]
+        lanes = [lane for reply in replies for lane in reply.lanes]
+        return replies[0].now, {id: lane for id, lane in zip(ids, lanes, strict=True) if lane}
 
     # Operators
 
@@ -201,19 +247,21 @@ class Store(Connection):
         paused: bool | None = None,
         reset: bool = False,
     ) -> bool:
-        """Return whether any running worker or unfinished job declares the limit."""
-        arguments = {"name": name, "key": key, "numbers": numbers, "paused": paused, "reset": reset}
-        declared = self.call("limit_control", arguments, _Facts, replicate=True)[0].declared
+        """Override, pause, resume or reset a limit. Return whether any running worker or unfinished job declares it."""
+        args = arguments.LimitControlArgs(name, key, numbers, paused, reset)
+        reply, _ = self.connection.call("limit_control", args, arguments.LimitChanged, replicate=True)
         self.upkeep()
-        return declared
+        return reply.declared
 
     def pause_queue(self, name: str, paused: bool) -> None:
-        self.call("queue_control", {"name": name, "paused": paused}, _Reply, replicate=True)
+        """Stop claims from a queue, or let them go on."""
+        self.connection.call("queue_control", arguments.QueueControlArgs(name, paused), NoReply, replicate=True)
 
     def queue_size(self, name: str) -> int:
-        return self.call("queue_size", {"name": name}, _Facts)[0].size
+        """Return how many of a queue's jobs are waiting, delayed or running."""
+        return self.connection.call("queue_size", arguments.QueueSizeArgs(name), arguments.QueueSize)[0].size
 
     def upkeep(self, flush: str | None = None) -> None:
         """Do what is due, in short steps so that others get their turn. `flush` empties that queue first."""
-        while self.call("upkeep", {"flush": flush}, _Facts)[0].more:
+        while self.connection.call("upkeep", arguments.UpkeepArgs(flush), arguments.UpkeepReply)[0].more:
             flush = None

@@ -1,4 +1,8 @@
-"""The waits of running jobs for other jobs, which a worker reads to find those that can never end."""
+"""The waits of this process's running jobs for other jobs.
+
+A job that waits keeps its slots, so it may be holding back the very job that it waits for. Each such wait is listed
+in `under_way`. The worker reads that list to find waits that can never end, and ends one of them with `refuse`.
+"""
 
 import contextvars
 import itertools
@@ -8,31 +12,31 @@ from typing import Literal, Self, TypeVar
 
 from paceq.context import running
 from paceq.errors import WouldDeadlock
-from paceq.store import Store
+from paceq.store.store import Store
 
 T = TypeVar("T")
 
-under_way: set["Wait"] = set()
+under_way: set["Wait"] = set()  # The waits that running jobs are in. A wait outside a job is not listed.
 _serial = itertools.count()
 
 
 class Wait:
     """A wait for the outcome of the job `topic`, or for room in the backlog of the job of that name.
 
-    A thread calls `block`. A task enters it around its wait, and passes its look through `guard`.
+    A thread calls `block`. An asyncio task instead waits inside a `with` block, and passes its look through `guard`.
     """
 
-    deadlock: str | None = None
-    blocked_thread: threading.Thread | None = None
+    deadlock: str | None = None  # Why the wait can never end, or None until it is refused.
+    blocked_thread: threading.Thread | None = None  # The thread that is inside `block`, or None for a task.
 
     def __init__(self, store: Store, kind: Literal["outcome", "room"], topic: str) -> None:
         self.store, self.kind, self.topic = store, kind, topic
 
     def __enter__(self) -> Self:
-        self.job = running.get()
+        self.job = running.get()  # The job that waits, or None outside a job.
         if self.job:
-            self.serial = next(_serial)
-            self.variables = contextvars.copy_context()
+            self.serial = next(_serial)  # It tells this wait from the job's next one.
+            self.variables = contextvars.copy_context()  # It shows which slots `acquire` holds around the wait.
             under_way.add(self)
         return self
 
@@ -40,7 +44,7 @@ class Wait:
         under_way.discard(self)
 
     def block(self, look: Callable[[str], T | None], timeout: float | None) -> T | None:
-        """As `Inbox.wait`."""
+        """Wait as `Inbox.wait` does, or raise `WouldDeadlock`."""
         self.blocked_thread = threading.current_thread()
         with self:
             return self.store.inbox.wait(self.topic, self.guard(look), timeout)
@@ -57,5 +61,6 @@ class Wait:
         return guarded
 
     def refuse(self, why: str) -> None:
+        """Make the wait raise `WouldDeadlock`, unless its next look finds what it waits for."""
         self.deadlock = why
         self.store.inbox.wake(self.topic)

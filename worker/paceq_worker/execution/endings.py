@@ -20,7 +20,7 @@ from paceq.context import PutBack
 from paceq.errors import EncodeError
 from paceq.outcome import CANCELLED, Error
 from paceq.store import pack
-from paceq.store.connection.connection import ALWAYS_FITS
+from paceq.store.connection.size_cap import ALWAYS_FITS
 from paceq.store.records import Result, State
 from paceq.units import is_amount
 from paceq.values import messages

@@ -15,8 +15,8 @@ from dramatiq.asyncio import get_event_loop_thread
 
 from paceq.errors import StoreError
 from paceq.limits.acquire import held
-from paceq.store import Store, waiters, waits
-from paceq.store.waiters import Need, Waiter, Waiting
+from paceq.store import Store, waits
+from paceq.store.records import Need, Waiter, Waiting
 from paceq.store.waits import Wait
 from paceq_worker.execution.attempt import Attempt
 from paceq_worker.execution.job_context import attempt_behind
@@ -56,15 +56,15 @@ class Deadlocks(threading.Thread):
         own = self._long_waits()
         if not own:
             if self._has_shared:
-                waiters.share(self._store, self._lease, None)
+                self._store.share_waits(self._lease, None)
             self._has_shared, self._since = False, {}
             return
         awaited = {wait.topic for some in own.values() for wait in some if wait.kind == "outcome"}
-        now, lanes = waiters.queued(self._store, list(awaited))
+        now, lanes = self._store.queued(list(awaited))
         listed = [_describe(attempt, some, lanes) for attempt, some in own.items()]
         listed += self._behind_the_loop(own)
         self._has_shared = True
-        fleet = waiters.share(self._store, self._lease, Waiting(self._lease, now, self._slots(), listed))
+        fleet = self._store.share_waits(self._lease, Waiting(self._lease, now, self._slots(), listed))
         standstill = Standstill(self._store, fleet)
         confirmed = self._confirm(standstill, fleet, now)
         for attempt, some in own.items():

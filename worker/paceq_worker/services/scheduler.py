@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from paceq.broker import Broker
 from paceq.errors import PaceqError, StoreError
 from paceq.options.policy import Policy
-from paceq.store import schedules
 from paceq.values import messages
 
 log = logging.getLogger("paceq.worker")
@@ -68,12 +67,12 @@ class Scheduler:
         cron, actor, store = policy.cron, policy.actor, self._broker.store
         assert cron
         name = f"{actor.actor_name} {cron.expression} {cron.timezone}"
-        schedule = schedules.look(store, name)
+        schedule = store.look_at_schedule(name)
         if due := cron.latest(schedule.last, schedule.time):
             message = actor.message()
             if policy.signature:
                 message = message.copy(message_id=messages.new_id(store.namespace))
-            schedule = schedules.fire(store, name, due, *self._broker.prepare(message))
+            schedule = store.fire_schedule(name, due, *self._broker.prepare(message))
             if schedule.full:
                 log.warning("A scheduled run of %s is skipped: it is at its max_pending.", actor.actor_name)
         return cron.next_after(schedule.last) - schedule.time

@@ -8,8 +8,8 @@ really working, may pass, and so frees the waiter.
 from typing import NamedTuple
 
 from paceq.store import Store, views
+from paceq.store.records import Need, Waiter, Waiting
 from paceq.store.views import Lane, LaneGroup
-from paceq.store.waiters import Need, Waiter, Waiting
 
 _LANES_PER_CALL = 32  # Reading more at once would hold Redis for too long.
 

@@ -123,7 +123,7 @@ class Child:
             atexit.unregister(acquirer.close_acquirers)
 
     def _tell_of_lease(self, store: Store, lease: str, is_open: bool) -> None:
-        address = None if store.is_given or self._has_moved else (store.url, store.namespace)
+        address = None if store.connection.is_given or self._has_moved else (store.connection.url, store.namespace)
         self._channel.send(LeaseOpened(lease, address) if is_open else LeaseClosed(lease))
 
     def _tell_of_sends(self, name: str, file: str | None, count: int) -> None:

@@ -20,28 +20,29 @@ from paceq.store.connection.urls import is_withheld
 
 log = logging.getLogger("paceq.store")
 
-LAG = 2.0  # the longest wait, in seconds
-_BLIND_PAUSE = 60.0  # how long waiting stays off where the server does not show its replicas' progress
+LAG = 2.0  # The longest wait for replicas, in seconds.
+_BLIND_PAUSE = 60.0  # The seconds for which waiting stays off, if the server does not show how far its replicas are.
 
 
 class _Position(NamedTuple):
-    """A place in a master's stream of writes, and the monotonic time at which the master was there."""
+    """A point in a master's stream of writes."""
 
-    stream: str
-    offset: int
-    time: float
+    stream: str  # The stream's id, which changes with the master. It is empty if the server does not show it.
+    offset: int  # The bytes of the stream up to this point.
+    time: float  # When the master was there, by `time.monotonic`.
 
 
 class Replicas:
-    """The replicas of one store. `required` is the URL's `?replicas=N`; without it, one is waited for if it can be."""
+    """The replicas of one store. `where` names the store in messages."""
 
     def __init__(self, required: int | None, where: str) -> None:
-        self.required = required
+        self.required = required  # The URL's `?replicas=N`. With None, one replica is waited for if it keeps up.
         self._count, self._where = required or 1, where
-        # While waiting is off, the position that replicas must reach. It begins off, as there may be no replica.
+        # While waiting is off, this is the position that replicas must reach for it to resume. Otherwise it is None.
+        # Waiting begins off, as there may be no replica.
         self._goal: _Position | None = _Position("", 0, -_BLIND_PAUSE)
-        self._lagging = False
-        self._master_checked = time.monotonic()
+        self._lagging = False  # Whether the log was told that the replicas are behind.
+        self._master_checked = time.monotonic()  # When the Sentinels were last asked for the master.
 
     def wait(self, pool: Any, connection: Any, insist: bool) -> bool:
         """Return whether enough replicas have the last write on `connection`. `insist` waits even if they lag."""
@@ -76,14 +77,16 @@ class Replicas:
         master, offsets = _progress(connection)
         if not master.stream:
             return master.time - goal.time > _BLIND_PAUSE
-        needed = goal.offset if goal.stream == master.stream else 0  # Another master has other replicas.
+        needed = goal.offset if goal.stream == master.stream else 0  # An old master's offset means nothing here.
         if sum(offset >= needed for offset in offsets) >= self._count:
             return True
-        if master.time - goal.time > LAG:  # Or a replica that stays far behind would reach the goal in the end.
+        # The goal moves on from time to time. Otherwise a replica that stays far behind would reach it in the end.
+        if master.time - goal.time > LAG:
             self._goal = master if offsets else master._replace(offset=0)
         return False
 
     def _acknowledgements(self, connection: Any, insist: bool) -> int:
+        """Run WAIT, and return how many replicas have the last write on `connection`."""
         connection.send_command("WAIT", self._count, int(LAG * 1000), check_health=False)
         connection.can_read(LAG)  # The connection's own timeout may be shorter than the wait.
         try:
@@ -94,8 +97,20 @@ class Replicas:
             return 0
 
 
+class Confirmation:
+    """One call's wait for replicas, which runs on that call's socket as its `FollowUp`."""
+
+    def __init__(self, replicas: Replicas, accepts_work: bool) -> None:
+        self._replicas = replicas
+        self._insist = accepts_work and bool(replicas.required)  # Whether the user was promised `?replicas=N`.
+        self.fell_short = False  # Whether that promise was broken, on the call's latest try.
+
+    def __call__(self, pool: Any, connection: Any) -> None:
+        self.fell_short = not self._replicas.wait(pool, connection, self._insist) and self._insist
+
+
 def _progress(connection: Any) -> tuple[_Position, list[int]]:
-    """The master's position, and the offsets of its connected replicas. The stream is empty if that is not shown."""
+    """Return the master's position, and the offsets of its connected replicas."""
     connection.send_command("INFO", "replication", check_health=False)
     try:
         info = connection.read_response().decode()

@@ -18,7 +18,7 @@ _ERRORS = (exceptions.RedisError, exceptions.RedisClusterException)
 
 
 def master_of(client: Client, key: str) -> Redis:
-    """A client of the one server that, as far as `client` knows, takes the writes to `key`."""
+    """Return a client of the one server that, as far as `client` knows, takes the writes to `key`."""
     if isinstance(client, RedisCluster):
         master: Redis = client.get_redis_connection(client.get_node_from_key(key))
         return master
@@ -26,6 +26,7 @@ def master_of(client: Client, key: str) -> Redis:
 
 
 def can_fail_over(client: Client) -> bool:
+    """Whether a replica can take the master's place by itself, as in a Cluster or under Sentinels."""
     return isinstance(client, RedisCluster) or isinstance(client.connection_pool, SentinelConnectionPool)
 
 
@@ -55,7 +56,7 @@ def _close_idle(clients: list[Redis]) -> None:
 
 
 def ask_sentinels(pool: Any) -> tuple[str, int] | None:
-    """The master's address, if `pool` has Sentinels and they answer. The pool then gives up connections to any other.
+    """Return the master's address, if `pool` has Sentinels that answer. It then drops connections to any other.
 
     A master that was replaced while it is up gives no error: it takes writes for ten seconds more, and then drops them.
     """

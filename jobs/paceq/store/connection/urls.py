@@ -17,13 +17,13 @@ from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError, Sentinel
 
 from paceq.errors import InvalidInput, StoreError, StoreFull, StoreUnavailable
+from paceq.store.constants import OLDEST_SERVER
 
 Client = redis.Redis | redis.RedisCluster
 
 log = logging.getLogger("paceq.store")
 
-OLDEST_SERVER = 7
-
+# How each kind of URL is written, for error messages.
 _FORMS = {
     "redis": "redis://[user:password@]host:6379/0",
     "unix": "unix:///path/to/socket?db=0",
@@ -35,18 +35,21 @@ _URL = re.compile(
     r"(?P<path>[^?#@]*)(?P<query>\?(?:\w+=[^#&]*(?:&|$))*)?",
     re.IGNORECASE,
 )
+# What may follow the hosts, in each kind of URL.
 _PATHS = {"redis": r"/?(?P<db>\d*)/?", "sentinel": r"/(?P<master>[^/]+)/?(?P<db>\d*)/?", "cluster": r"/?(?P<db>0?)"}
 
-REPLY_TIMEOUT = 5
+REPLY_TIMEOUT = 5  # The seconds to wait for a reply, unless the URL says otherwise.
 _TIMEOUTS = {"socket_connect_timeout": 2, "socket_timeout": REPLY_TIMEOUT}
-# CLIENT SETINFO stays on: with no greeting at all, redis-py takes TLS 1.3's session requests for a stray reply.
+# These are the options that a URL cannot change. CLIENT SETINFO is left on, because with no greeting at all, redis-py
+# takes TLS 1.3's session tickets for a stray reply.
 _FIXED = {
     "decode_responses": False,
     "retry": Retry(NoBackoff(), 0),  # A blind retry would run a script twice when only its reply was lost.
-    "protocol": 2,  # No HELLO, no push messages to look for, and no maintenance notifications.
+    "protocol": 2,  # This spares the HELLO, and the looking for push messages and maintenance notifications.
 }
-_UNBOUNDED = 2**31
+_UNBOUNDED = 2**31  # The size of the pool, so that no thread fails for want of a connection.
 
+# What to tell the user, by the code that begins the server's error.
 _REMEDIES = {
     "NOPERM": "the ACL user needs every key of the namespace and the commands that docs/stores.md lists",
     "OOM": "it is out of memory: let workers drain it, delete finished batches, or raise maxmemory",
@@ -61,7 +64,7 @@ _CODES: dict[type[Exception], str] = {
     exceptions.ReadOnlyError: "READONLY",
     exceptions.TryAgainError: "TRYAGAIN",
 }
-# Replies of a server that is loading, running a long script, or changing roles.
+# These errors pass by themselves. They come from a server that is loading, running a long script, or changing roles.
 _PASSING_REPLIES = {"BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "NOREPLICAS", "READONLY", "TRYAGAIN", "UNBLOCKED"}
 _PASSING_ERRORS = (
     exceptions.ConnectionError,
@@ -95,7 +98,7 @@ def connect(url: str) -> Client:
 
 
 def required_replicas(url: str) -> int | None:
-    """The URL's `?replicas=N`, which is paceq's own option and not redis-py's."""
+    """Return the URL's `?replicas=N` or None. It is paceq's own option and not redis-py's."""
     text = parse_qs(url.partition("?")[2], keep_blank_values=True).get("replicas", [None])[-1]
     if text is not None and not re.fullmatch("[0-9]{1,4}", text):
         raise InvalidInput(
@@ -179,7 +182,7 @@ def _check_host_names(options: dict[str, Any], kind: str) -> None:
 def redact(url: str) -> str:
     """Return the URL with `***` for every password, fit for a log."""
     url = re.sub(r"(?i)([?&]\w*password=)[^&]*", r"\1***", url)
-    # Up to the last @, because a password may hold one. A lone word before it may be a password too.
+    # This hides all up to the last @, because a password may hold one. A lone word before it may be a password too.
     return re.sub(r"(?s)^([\w+]+://(?!/)|(?![\w+]+://))([^:@/]*:)?.*@", r"\1\2***@", url)
 
 
@@ -189,7 +192,7 @@ def check_server(client: Client, key: str) -> None:
     Errors of redis-py pass through, for the caller to retry or translate.
     """
     try:
-        # INFO, because hosted services block CONFIG.
+        # This reads INFO, because hosted services block CONFIG.
         if isinstance(client, redis.RedisCluster):
             info: Any = client.info(target_nodes=client.get_node_from_key(key))
         else:

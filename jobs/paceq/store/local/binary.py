@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceq.errors import StoreError
-from paceq.store.connection.urls import OLDEST_SERVER
+from paceq.store.constants import OLDEST_SERVER
 
-_FETCH_TIMEOUT = 300
+_FETCH_TIMEOUT = 300  # The most seconds that a download may take.
 
 
 class Release(NamedTuple):
     """A kind of server and its version. It reads the data files of its own kind, up to its own version."""
 
-    kind: str
-    major: int
-    minor: int
+    kind: str  # "Redis" or "Valkey".
+    major: int  # The first number of its version.
+    minor: int  # The second number.
 
     @classmethod
     def parse(cls, text: str) -> Release | None:
@@ -34,6 +34,7 @@ class Release(NamedTuple):
         return f"{self.kind} {self.major}.{self.minor}"
 
     def reads(self, writer: Release | None) -> bool:
+        """Whether this release can run a store whose files `writer` wrote. None stands for a new store."""
         return self.major >= OLDEST_SERVER and (writer is None or (self.kind == writer.kind and self >= writer))
 
 

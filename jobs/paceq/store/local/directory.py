@@ -29,6 +29,7 @@ def find_directory(create: bool) -> Path:
 
 
 def _nearest() -> Path:
+    """Return the nearest `.paceq/` that is this user's own, or else where a new one would go."""
     here = Path.cwd()
     for parent in (here, *here.parents):
         directory = parent / NAME

@@ -22,7 +22,7 @@ async def fetch(prefix: Path) -> None:
             virtual_packages=VirtualPackage.detect(),
         )
         await install(records, scratch / "prefix", cache_dir=scratch / "packages", show_progress=False)
-        (scratch / "prefix").rename(prefix)  # Whole or not at all.
+        (scratch / "prefix").rename(prefix)  # The prefix appears only once it is complete.
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The process that runs the local server and stops it once nobody uses it.
 
-It is run as a script, `keeper.py USERS_LOCK SERVER ARGUMENT...`, and imports next to nothing: every cold start waits
-for it.
+It is run as a script, `keeper.py USERS_LOCK SERVER ARGUMENT...`, and imports next to nothing, because every cold start
+waits for it.
 """
 
 import fcntl
@@ -9,13 +9,15 @@ import os
 import sys
 import time
 
-LINGER = 3.0  # Long enough for the next command of a script to find the server still up.
-SHUTDOWN_TIMEOUT = 30.0
+LINGER = 3.0  # The seconds that the server outlives its last user, so that the next command of a script finds it up.
+SHUTDOWN_TIMEOUT = 30.0  # The seconds that the server has to stop by itself, before it is killed.
 
 
 def keep(users: int, command: list[str]) -> None:
+    """Run the server until it ends. `users` is the descriptor of the lock that its users share."""
     server = os.posix_spawn(command[0], command, os.environ, setsigmask=())
 
+    # These are imported only now, so that the server starts without waiting for them.
     import signal
     import threading
 

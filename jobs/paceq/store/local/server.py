@@ -5,6 +5,7 @@ File locks say who is there, because the kernel frees them however their holder 
     users.lock    shared by every process that has the store open; the keeper stops the server once it is free
     workers.lock  shared by the workers among them
     server.lock   held by the server and its keeper, so that there is only ever one
+    guests.lock   held for a moment by a process that is checking workers.lock
 """
 
 from __future__ import annotations
@@ -31,15 +32,16 @@ from paceq.store.local.directory import find_directory
 
 __all__ = ["Access", "LocalStore", "find_directory", "open_local"]
 
+# What a process may do about the local store. `open_local` explains each.
 Access = Literal["guest", "existing", "create", "serve"]
 
 _SOCKET = "socket"
 _LONGEST_SOCKET_PATH = 100  # The kernel's limit is 104 bytes on macOS and 108 on Linux.
-_START_TIMEOUT = 60
+_START_TIMEOUT = 60  # The most seconds to wait for a server that neither answers nor is loading its data.
 # Paths are relative to the data folder, so that its depth does not matter to the server.
 _SETTINGS = {"port": "0", "unixsocket": _SOCKET, "unixsocketperm": "600", "appendonly": "yes", "save": ""}
 
-_open: set[LocalStore] = set()
+_open: set[LocalStore] = set()  # The uses of local stores that this process has open.
 
 
 def open_local(access: Access) -> LocalStore:
@@ -71,10 +73,10 @@ class LocalStore:
     """One use of the local store, from `open_local`. The server stays up until every use is closed or has died."""
 
     def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self._data = directory / "store"
-        self._socket = self._data / _SOCKET
-        self._locks: list[int] = []
+        self.directory = directory  # The `.paceq/` folder.
+        self._data = directory / "store"  # The server's own folder.
+        self._socket = self._data / _SOCKET  # `ensure` replaces it with a shorter path, if it is too long.
+        self._locks: list[int] = []  # The descriptors of the shared locks that this use holds.
 
     @property
     def url(self) -> str:
@@ -95,7 +97,9 @@ class LocalStore:
                 with _try_lock(self._data / "server.lock") as lock:
                     if lock is not None:
                         if launched:
-                            raise StoreError(f"the local store in {self.directory} did not start: {self._last_words()}")
+                            raise StoreError(
+                                f"the local store in {self.directory} did not start: {self._last_log_line()}"
+                            )
                         self._launch(path, lock)
                         launched = True
                 time.sleep(0.002 if state == "down" else 0.02)
@@ -105,19 +109,22 @@ class LocalStore:
     def close(self) -> None:
         _open.discard(self)
         while self._locks:
-            os.close(self._locks.pop())  # Not unlocked: a forked child shares the lock, and may still need it.
+            os.close(self._locks.pop())  # It is not unlocked, as a forked child shares the lock and may need it.
 
     def _has_host(self) -> bool:
+        """Whether a worker, or this process itself, has the store open."""
         if any(store.directory == self.directory for store in list(_open)):
             return True
         if not self._data.is_dir():
             return False
         with open(self._data / "guests.lock", "a") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # One at a time, or a guest would take another's probe for a worker.
+            # Guests check one at a time. Otherwise one would take another's hold on the lock for a worker's.
+            fcntl.flock(turn, fcntl.LOCK_EX)
             with _try_lock(self._data / "workers.lock") as lock:
                 return lock is None
 
     def _join(self, announce: bool, serve: bool) -> None:
+        """Take the shared locks that keep the server up and, with `serve`, show that a worker is there."""
         with suppress(FileExistsError):
             self._data.mkdir(mode=0o700)
             if announce:
@@ -135,12 +142,13 @@ class LocalStore:
                 connection.sendall(b"PING\r\n")
                 reply = connection.recv(256)
             except (TimeoutError, BlockingIOError):
-                return "up"  # Busy, not gone.
+                return "up"  # The server is there, but busy.
             except (ConnectionError, FileNotFoundError):
                 return "down"
         return "loading" if reply.startswith(b"-LOADING") else "up" if reply else "down"
 
     def _choose_server(self) -> tuple[str, Release]:
+        """Return the path and release of a server program that can read the store's files."""
         record = self._data / "written-by"
         writer = Release.parse(record.read_text()) if record.exists() else None
         if found := find_server(writer):
@@ -153,10 +161,11 @@ class LocalStore:
         )
 
     def _launch(self, server: str, lock: int) -> None:
+        """Start the keeper, which starts the server. Both inherit `lock`, and hold it until they end."""
         keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")), "users.lock"]
         settings = [word for name, value in _SETTINGS.items() for word in (f"--{name}", value)]
         with open(self._data / "server.log", "w") as log:
-            # The server is everyone's. With no job's context or mark, it does not end when that job is stopped.
+            # A job may be what starts the server. Without that job's context and mark, it is not stopped with the job.
             contextvars.Context().run(
                 subprocess.run,
                 [*keeper, server, *settings],
@@ -170,13 +179,14 @@ class LocalStore:
                 start_new_session=True,  # Ctrl-C must leave it up, for workers to hand their jobs back.
             )
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         log = (self._data / "server.log").read_text(errors="replace").strip()
         return log.rpartition("\n")[2] or "its server wrote no log; is the disk full?"
 
 
 @contextmanager
 def _explained(directory: Path) -> Iterator[None]:
+    """Turn an `OSError` into a `StoreError` that names the folder."""
     try:
         yield
     except OSError as error:
@@ -189,7 +199,7 @@ def _open_lock(path: Path) -> int:
 
 @contextmanager
 def _try_lock(path: Path) -> Iterator[int | None]:
-    """Give the descriptor of an exclusive lock on `path`, or None if it is taken."""
+    """Yield the descriptor of an exclusive lock on `path`, or None if it is taken."""
     lock = _open_lock(path)
     try:
         try:
@@ -206,7 +216,7 @@ def _short_path(folder: Path) -> Path:
     """Return `folder`, or a link to it if a socket's address has no room for its path."""
     if len(os.fsencode(folder / _SOCKET)) <= _LONGEST_SOCKET_PATH and str(folder).isprintable():
         return folder
-    links = Path(f"/tmp/paceq-{os.geteuid()}")  # Not TMPDIR, which may be deep itself.
+    links = Path(f"/tmp/paceq-{os.geteuid()}")  # TMPDIR is not used, as its own path may be long.
     links.mkdir(mode=0o700, exist_ok=True)
     status = links.lstat()
     if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:

@@ -1,0 +1,71 @@
+"""The structs that cross between Python and Lua, as MessagePack, in one module for each subject.
+
+With `omit_defaults`, a field at its default is left out, and so is nil in Lua.
+
+A time "by the store's clock" is in seconds since the epoch, as the Redis server tells it. Some of these structs are
+stored, and other releases read them, so a field cannot simply be renamed or moved.
+"""
+
+from paceq.store.records.batches import (
+    BatchPosition,
+    ChunkPart,
+    Header,
+    NewBatch,
+    News,
+    Opened,
+    Page,
+    Progress,
+    Stopped,
+)
+from paceq.store.records.exchange import Cause, Ended, Ending, Exchanged, Grant, Report, Requests, Timing, WorkerInfo
+from paceq.store.records.jobs import (
+    Action,
+    Entry,
+    Finished,
+    ImportedMessage,
+    Origin,
+    Result,
+    Route,
+    Schedule,
+    Send,
+    State,
+)
+from paceq.store.records.limits import LimitSpec, Numbers, Permit
+from paceq.store.records.waiters import Need, Waiter, Waiting
+
+__all__ = [
+    "Action",
+    "BatchPosition",
+    "Cause",
+    "ChunkPart",
+    "Ended",
+    "Ending",
+    "Entry",
+    "Exchanged",
+    "Finished",
+    "Grant",
+    "Header",
+    "ImportedMessage",
+    "LimitSpec",
+    "Need",
+    "NewBatch",
+    "News",
+    "Numbers",
+    "Opened",
+    "Origin",
+    "Page",
+    "Permit",
+    "Progress",
+    "Report",
+    "Requests",
+    "Result",
+    "Route",
+    "Schedule",
+    "Send",
+    "State",
+    "Stopped",
+    "Timing",
+    "Waiter",
+    "Waiting",
+    "WorkerInfo",
+]

@@ -1,0 +1,90 @@
+"""A job on its way through the store: where it goes, how it is stored, and its outcome."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paceq.outcome import Error
+from paceq.store.records.limits import LimitSpec
+
+# The kinds of outcome.
+State = Literal["succeeded", "failed", "cancelled"]
+# What an operator can do to a job or a batch.
+Action = Literal["cancel", "retry", "delete"]
+
+
+class Route(Struct, omit_defaults=True):
+    """What decides a job's lane group. Jobs with equal routes share one."""
+
+    queue: str  # The queue's name.
+    actor: str  # The name of the job's function.
+    priority: float  # Lower numbers are claimed first.
+    keep: float  # The seconds for which the outcome of a single job that did not succeed is kept.
+    limits: list[LimitSpec] = []  # The limits that must all have room before the job starts.
+    unresolved: bool = False  # Whether the limits are unknown, so that a worker must work them out and move the job.
+
+
+class Send(Struct, omit_defaults=True):
+    """Where a single job goes, and on what conditions."""
+
+    route: Route  # It picks the lane group.
+    keys: list[str] | None = None  # The job's key for each of the route's limits, or "". None means that it has none.
+    delay: float | None = None  # The seconds before the job may start. None means no delay.
+    unique: str | None = None  # An unfinished job with the same key stands for this one. None means that none does.
+    sender: str | None = None  # With `unique`, the id of the job that is sending, which never stands for this one.
+    max_pending: int | None = None  # The send is refused while the actor has this many unfinished jobs. None is no cap.
+
+
+class Entry(Struct, array_like=True, gc=False):
+    """A stored job or item. entries.lua relies on the order of the fields."""
+
+    id: str  # A message's id, or an item's index as text.
+    attempts: int  # How many attempts it has used.
+    losses: int  # How often a process died while holding it. From two on, it runs alone.
+    since: float  # When it became ready to run, or will, in seconds since the epoch.
+    refused: float  # When a service began to refuse it, by the store's clock. It is 0 if none has.
+    costs: list[float]  # Its cost for each of its route's limits. A cost that is missing is 1.
+    payload: bytes  # The encoded message or item, which Lua never decodes.
+
+
+class Result(Struct, array_like=True, gc=False):
+    """How a job ended. entries.lua relies on the order of the fields."""
+
+    state: State  # Whether it succeeded, failed or was cancelled.
+    attempts: int  # How many attempts it used, which is 0 if it never ran.
+    error: Error | None = None  # Why it did not succeed, or None if it did.
+    value: bytes | None = None  # The encoded return value, or None if the job keeps no result.
+
+
+class Origin(Struct):
+    """Where a finished single job came from."""
+
+    queue: str  # The queue's name.
+    actor: str  # The name of the job's function.
+    ended: float  # When it got its outcome, by the store's clock.
+
+
+class Finished(Struct, array_like=True, gc=False):
+    """A stored outcome. The two sizes let Lua find its parts without decoding them."""
+
+    entry_size: int  # The bytes of the packed entry.
+    entry: Entry  # The job. A single job that succeeded has an empty payload, as it cannot be retried.
+    result: Result  # How it ended.
+    origin: Origin | None = None  # It is None for an item of a batch.
+    origin_size: int = 0  # The bytes of the packed origin, or 0 with none.
+
+
+class ImportedMessage(Struct, omit_defaults=True):
+    """A message that is being moved from Dramatiq's own broker."""
+
+    mark: str  # A name for it that the store remembers until it is deleted there, so that it is added only once.
+    send: Send  # Where it goes.
+    dead: bool = False  # Whether it had failed there, and so is stored as a failed job.
+
+
+class Schedule(Struct):
+    """The state of a cron schedule."""
+
+    time: float  # The store's time.
+    last: float  # Every run that was due up to this time has been sent or skipped.
+    full: bool = False  # Whether this call skipped a run because the job's backlog is full.

@@ -1,0 +1,50 @@
+"""Inspecting the store: a typed function for each script that only looks, and for the measures that workers add."""
+
+from paceq.store.views.batches import BatchView, batch, latest_batches, unfinished_batches
+from paceq.store.views.fleet import HolderView, LimitView, NamespaceView, Setting, WorkerView, limits, workers
+from paceq.store.views.jobs import JobView, entry, failed, job
+from paceq.store.views.lanes import BucketState, Lane, LaneGroup, Sample, groups, sample
+from paceq.store.views.measures import (
+    Aborted,
+    Interval,
+    Measured,
+    Resolution,
+    Series,
+    Vitals,
+    add_measures,
+    cells,
+    measured,
+)
+
+__all__ = [
+    "Aborted",
+    "BatchView",
+    "BucketState",
+    "HolderView",
+    "Interval",
+    "JobView",
+    "Lane",
+    "LaneGroup",
+    "LimitView",
+    "Measured",
+    "NamespaceView",
+    "Resolution",
+    "Sample",
+    "Series",
+    "Setting",
+    "Vitals",
+    "WorkerView",
+    "add_measures",
+    "batch",
+    "cells",
+    "entry",
+    "failed",
+    "groups",
+    "job",
+    "latest_batches",
+    "limits",
+    "measured",
+    "sample",
+    "unfinished_batches",
+    "workers",
+]

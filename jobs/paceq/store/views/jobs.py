@@ -1,0 +1,60 @@
+"""Single jobs: one by its id, and those that failed."""
+
+from msgspec import Raw, Struct, msgpack
+
+from paceq.store.connection.wire import ScriptArgs
+from paceq.store.records import Entry, Finished
+from paceq.store.store import Store
+from paceq.store.views.lanes import LaneGroup
+
+
+class JobView(Struct):
+    """Where an unfinished job is. For a job that is finished or unknown, only `now` is set."""
+
+    now: float  # The store's time.
+    lane: str | None = None  # The id of its lane.
+    group: LaneGroup | None = None  # That lane's group.
+    attempts: int = 0  # How many attempts it has used, not counting one that is running.
+    progress: list[float | None] | None = None  # How much it says is done, and of what total if it gave one; or None.
+    cancelling: bool = False  # Whether it was cancelled while running, and has not stopped yet.
+    ahead: int | None = None  # How many jobs are before it in its lane, or None if it is not waiting.
+    due: float | None = None  # When its delay ends, by the store's clock, or None if it is not delayed.
+    worker: str | None = None  # The id of the lease that holds it, or None if it is not running.
+
+
+class _JobArgs(ScriptArgs):
+    id: str  # The job's id.
+    entry: bool = False  # Whether to attach the entry of an unfinished job.
+
+
+class _FailedArgs(ScriptArgs):
+    count: int  # The most jobs to return.
+    actor: str | None  # Only jobs of this function are returned. None allows any.
+    within: float | None  # Only jobs that failed in this many seconds before now are returned. None allows any.
+    after: str | None  # The cursor that the step before returned, or None for the first step.
+
+
+class _FailedReply(Struct):
+    after: str | None = None  # The cursor for the next step, or None if there are no more.
+
+
+def job(store: Store, job_id: str) -> tuple[JobView, list[Finished]]:
+    """Return where a job is, and a list that holds its outcome if it has one."""
+    return store.connection.call("inspect_job", _JobArgs(job_id), JobView, Finished)
+
+
+def entry(store: Store, job_id: str) -> Entry | None:
+    """Return a job as it is stored, or None if it is unknown. One that succeeded has no payload."""
+    view, found = store.connection.call("inspect_job", _JobArgs(job_id, entry=True), JobView, Raw)
+    if not found:
+        return None
+    return msgpack.decode(found[0], type=Entry) if view.group else msgpack.decode(found[0], type=Finished).entry
+
+
+def failed(
+    store: Store, count: int, actor: str | None, within: float | None, after: str | None
+) -> tuple[list[Finished], str | None]:
+    """Return some jobs that failed, newest first, and the `after` with which to go on. See `_FailedArgs`."""
+    args = _FailedArgs(count, actor, within, after)
+    reply, found = store.connection.call("inspect_failed", args, _FailedReply, Finished)
+    return found, reply.after

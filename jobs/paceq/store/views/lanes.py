@@ -1,0 +1,89 @@
+"""Lane groups, and a sample of their lanes with what holds each one back."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from paceq.store.connection.wire import ScriptArgs
+from paceq.store.records import LimitSpec
+from paceq.store.store import Store
+from paceq.store.views.scan import Scanned, TableArgs, scan, steps
+
+
+class LaneGroup(Struct):
+    """The lanes of the jobs that share a route."""
+
+    id: str  # A hash of the route.
+    queue: str  # The queue's name.
+    actor: str  # The name of the jobs' function.
+    limits: list[LimitSpec]  # The limits that its jobs start under.
+    waiting: int  # How many of its jobs are ready to start.
+    delayed: int  # How many are waiting out a delay.
+    running: int  # How many are held by workers.
+    turns: int  # How many of its lanes are in line for a claim. Lanes that wait for a key's limit are not.
+    alone: bool = False  # Whether its jobs are suspected of killing their process, and so each run in an empty one.
+
+
+class BucketState(Struct):
+    """What one limit, under one key, says to a lane's next job."""
+
+    limit: str  # The limit's name.
+    running: int  # How many slots are taken.
+    key: str | None = None  # The key, or None if the limit has no keys.
+    count: float | None = None  # The most cost that may start in a period, or None with no rate.
+    period: float | None = None  # The length of that period in seconds, or None with no rate.
+    auto: bool = False  # Whether the store finds the level of concurrency by itself.
+    paused: bool = False  # Whether an operator has paused the limit or this key.
+    key_paused: bool = False  # Whether the pause is of this key alone.
+    slots: int | None = None  # How many slots there are, or None if concurrency does not bound this job.
+    gap: float | None = None  # The seconds that one unit of cost takes at the rate in force, or None with no rate.
+    throttled_until: float = 0  # The end of a pause after a refusal, by the store's clock, or 0 with none.
+    opens: float = 0  # When the rate lets the job start, by the store's clock, or 0 if it does now.
+
+
+class Lane(Struct):
+    """The jobs of one group that share a batch and limit keys, and so start in order."""
+
+    id: str  # The lane's id.
+    group: str  # The id of its group.
+    waiting: int  # How many of its jobs are ready to start.
+    buckets: list[BucketState]  # One for each of the group's limits, or none if no job is waiting.
+    batch: str | None = None  # The store's own id of its batch, or None for single jobs.
+    since: float | None = None  # When its next job became ready, or None if no job is waiting.
+    due: float | None = None  # When its first delayed job is due, or None if no job is delayed.
+
+
+class Sample(Struct):
+    """Some lanes, chosen to explain why jobs wait."""
+
+    lanes: list[Lane]  # Each lane comes once.
+    groups: list[LaneGroup]  # Their groups, of which one may come several times.
+
+
+class _SampleArgs(ScriptArgs):
+    lanes: Sequence[str] = ()  # The ids of lanes to read.
+    groups: Sequence[str] = ()  # The ids of groups, from each of which the lane whose turn it is is read.
+    owners: Sequence[str] = ()  # Batches and queues, from each of which a few lanes are read.
+    timers: bool = False  # Whether to read the lanes that are due soonest, and some that wait for a key.
+
+
+def groups(store: Store) -> dict[str, LaneGroup]:
+    """Return every lane group, by id."""
+    return {group.id: group for group in scan(store, "inspect_records", TableArgs("groups"), Scanned, LaneGroup)[1]}
+
+
+def sample(
+    store: Store,
+    *,
+    lanes: Sequence[str] = (),
+    groups: Sequence[str] = (),
+    owners: Sequence[str] = (),
+    timers: bool = False,
+) -> Sample:
+    """Read the lanes that the arguments choose (see `_SampleArgs`), about 32 per call."""
+    calls = [_SampleArgs(lanes, timers=timers)] if lanes or timers else []
+    calls += [_SampleArgs(groups=some) for some in steps(groups, 32)]
+    calls += [_SampleArgs(owners=some) for some in steps(owners, 4)]
+    samples = [store.connection.call("inspect_lanes", args, Sample)[0] for args in calls]
+    found = {lane.id: lane for each in samples for lane in each.lanes}
+    return Sample([*found.values()], [group for each in samples for group in each.groups])
