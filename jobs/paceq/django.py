@@ -1,6 +1,10 @@
 """A backend for Django's tasks API: `django.tasks`, or the package `django-tasks` before Django 6.
 
 TASKS = {"default": {"BACKEND": "paceq.django.Backend"}}
+
+Each task becomes a `paceq.job` when Django declares it. The job wraps the task's function to send Django's signals.
+Its value is a record of the call, with the task's own value inside, because a `TaskResult` shows the arguments and
+times of a task that has succeeded, and the store keeps only the value.
 """
 
 # mypy: disable-error-code="import-untyped, import-not-found, misc, unused-ignore"
@@ -42,8 +46,10 @@ else:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Django's status for each of paceq's states. Any other state is READY.
 _STATES = {"succeeded": "SUCCESSFUL", "failed": "FAILED", "cancelled": "FAILED", "running": "RUNNING"}
 _BACKEND = "django_backend"  # The option of a message that names its backend.
+# A task with one of these options has agreed to be run again after an HTTP 429.
 _ASKS_TO_RUN_AGAIN = ("retry_when", "rate", "concurrency", "limits")
 
 # The tasks that this process declared. A name in a message is looked up here, and never imported.
@@ -77,13 +83,13 @@ class Backend(BaseTaskBackend):
         super().validate_task(task)
         known = _declared.get(task.module_path)
         if known is None or known[0].func is not task.func:
-            # Django's own backends do not retry, so a task may not be safe to.
+            # Django's own backends do not retry, so a task may not be safe to run twice.
             chosen = {"max_retries": 0, **self.options, **getattr(task.func, "paceq_options", {})}
             if chosen["max_retries"] == 0 and not any(map(chosen.get, _ASKS_TO_RUN_AGAIN)):
                 chosen["retry_when"] = lambda retries, error: False  # Otherwise an HTTP 429 would put it back.
             chosen |= {"actor_name": task.module_path, "queue_name": task.queue_name, "priority": -task.priority}
             _declared[task.module_path] = task, paceq.job(_as_job(task), **chosen)
-            for queue in _listed_queues():  # `using` can send a task to any of them
+            for queue in _listed_queues():  # `Task.using` can send a task to any of them.
                 current_broker().declare_queue(queue)
 
     def _check_served(self, task: Any) -> None:
@@ -102,7 +108,7 @@ class Backend(BaseTaskBackend):
             )
 
     def _is_like(self, backend: Any) -> bool:
-        """A task has one job, with the options of the backend that it is declared on."""
+        """Whether `backend` would make the same job. A task has only one, from the backend that it is declared on."""
         return isinstance(backend, Backend) and backend.options == self.options
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
@@ -110,7 +116,7 @@ class Backend(BaseTaskBackend):
         self._check_served(task)
         job = _declared[task.module_path][1]
         delay = task.run_after and max(0, (task.run_after.timestamp() - time.time()) * 1000)
-        # Always given, because the task that a worker declared first may differ from the one that this process did.
+        # The priority is always sent, because a worker may have declared the same function with another one.
         chosen = {"priority": -task.priority, _BACKEND: self.alias}
         message, delay = job._outgoing(tuple(normalize_json(args)), normalize_json(kwargs), delay, chosen)
         message = job.broker.enqueue(message.copy(queue_name=task.queue_name), delay=delay)
@@ -128,9 +134,9 @@ class Backend(BaseTaskBackend):
         record = status.value
         if record is None:
             entry = views.entry(current_broker().store, result_id)
-            if entry is None or status.state == "succeeded":  # with store_results=False
+            if entry is None or status.state == "succeeded":  # The task has `store_results=False`.
                 raise exceptions.TaskResultDoesNotExist(result_id)
-            if not entry.payload:  # it has only just succeeded
+            if not entry.payload:  # It succeeded between the two reads.
                 return self.get_result(result_id)
             record = messages.decode(entry.payload, True)
         task = _as_enqueued(_declared[status.actor][0], status.queue, record["options"])
@@ -146,7 +152,7 @@ def _listed_queues() -> set[str]:
 
 @cache
 def _declarations(function: Any) -> list[Any]:
-    """The tasks that modules hold for this function: those in its own module, or else those in any other."""
+    """Return the tasks that modules hold for this function: those in its own module, or else those in any other."""
     own = sys.modules.get(function.__module__)
     named = reduce(lambda owner, name: getattr(owner, name, None), function.__qualname__.split("."), own)
     for modules in ([own], list(sys.modules.values())):
@@ -164,7 +170,7 @@ def _declarations(function: Any) -> list[Any]:
 def _result(
     task: Any, id: str, state: str, record: dict[str, Any], attempts: int = 0, ended: float | None = None
 ) -> Any:
-    """`record` has a message's fields, and once the task has started, what `_Attempt` adds."""
+    """Make a `TaskResult`. `record` has a message's fields, and once the task has started, what `_TaskRun` adds."""
     result = base.TaskResult(
         task=task,
         id=id,
@@ -188,22 +194,22 @@ def _moment(timestamp: float | None) -> datetime | None:
 
 
 def _error(error: paceq.Error) -> Any:
-    """paceq keeps the bare name of an exception. Its module is in the traceback."""
+    """Make a `TaskError`. paceq keeps only an exception's bare name, so its module is read from the traceback."""
     modules = re.findall(rf"^[ |]*([\w.<>]+\.)?{re.escape(error.type)}(?::|$)", error.traceback, re.MULTILINE)
     path = f"{modules[-1] or 'builtins.'}{error.type}" if modules else "paceq.errors.PaceqError"
     return base.TaskError(exception_class_path=path, traceback=error.traceback or str(error))
 
 
 def _as_enqueued(task: Any, queue: str, options: dict[str, Any]) -> Any:
-    """The declared task, with the changes that `using` made for one call."""
+    """Return the declared task, with the changes that `using` made for one call."""
     priority = -options.get("priority", -task.priority)
     with suppress(Exception):  # The settings may no longer have that queue or backend, and the call still stands.
         return task.using(queue_name=queue, priority=priority, backend=options.get(_BACKEND))
     return task
 
 
-class _Attempt:
-    """One attempt at a task, which sends Django's signals. Receivers may block, so no loop may call these methods."""
+class _TaskRun:
+    """One attempt at a task, which sends Django's signals. Receivers may block, so call its methods off the loop."""
 
     def __init__(self, task: Any, args: Any, kwargs: Any) -> None:
         self.job = paceq.current()
@@ -221,7 +227,7 @@ class _Attempt:
         }
 
     def start(self) -> list[Any]:
-        """Return the context, if the task takes one, as a list of arguments."""
+        """Send `task_started`. Returns the leading arguments: the task's context if it takes one, or else none."""
         result = _result(self.task, self.job.id, "RUNNING", self.record, self.job.attempt)
         signals.task_started.send(type(self.task.get_backend()), task_result=result)
         return [base.TaskContext(task_result=result)] if self.task.takes_context else []
@@ -231,6 +237,7 @@ class _Attempt:
         self._finish("SUCCESSFUL", [])
 
     def fail(self, error: BaseException) -> None:
+        """Send `task_finished`, but only if this was the last attempt."""
         if not self.job.will_run_again(error):
             path = f"{type(error).__module__}.{type(error).__qualname__}"
             text = "".join(traceback.format_exception(error))
@@ -251,8 +258,10 @@ def _as_json(value: Any) -> Any:
 
 
 def _as_job(task: Any) -> Callable[..., Any]:
+    """Return the function that a worker calls for this task."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        attempt = _Attempt(task, args, kwargs)
+        attempt = _TaskRun(task, args, kwargs)
         try:
             value = _as_json(task.func(*attempt.start(), *args, **kwargs))
         except BaseException as error:
@@ -262,8 +271,8 @@ def _as_job(task: Any) -> Callable[..., Any]:
         return attempt.record
 
     async def run_async(*args: Any, **kwargs: Any) -> Any:
-        attempt = _Attempt(task, args, kwargs)
-        # As for an ASGI request: its queries, and its receivers', get a thread and connections of their own.
+        attempt = _TaskRun(task, args, kwargs)
+        # As in an ASGI request, the task's queries and its receivers get a thread and connections of their own.
         async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
             try:
                 context = await sync_to_async(attempt.start)()
@@ -278,7 +287,7 @@ def _as_job(task: Any) -> Callable[..., Any]:
         return attempt.record
 
     function: Any = run_async if inspect.iscoroutinefunction(task.func) else run
-    # Without annotations: Django's tasks get plain JSON, whatever they say.
+    # The annotations are dropped, because Django's tasks get plain JSON whatever their annotations say.
     parameters = [*signature_of(task.func).parameters.values()][task.takes_context :]
     function.__signature__ = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     function.__name__ = task.name

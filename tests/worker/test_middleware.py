@@ -207,3 +207,31 @@ batch.delete()
 def test_django_dramatiqs_admin_records_items_and_converted_arguments(broker, spawn):
     done = finish(spawn("-c", ADMIN, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
     assert done == (0, "[('2025-01-01', 'failed'), ('2026-01-01', 'done'), ('2027-01-02', 'done')]\n", "")
+
+
+@pytest.mark.parametrize("name", ["started", "retry", "plan", "entry", "id", "attempt", "outbox", "stopping"])
+def test_a_hook_may_keep_any_attribute_of_its_own_on_the_message(broker, name):
+    seen = []
+
+    class Noting(dramatiq.Middleware):
+        def before_process_message(self, broker, message):
+            setattr(message, name, "mine")
+
+        def after_process_message(self, broker, message, *, result=None, exception=None):
+            seen.append(getattr(message, name))
+
+    broker.add_middleware(Noting())
+    job = paceq.job(lambda: paceq.current().attempt, actor_name="work")
+    with paceq.Worker(shutdown_timeout=1):
+        assert paceq.result(job.send(), 10) == 1
+    assert seen == ["mine"]
+
+
+def test_a_hook_may_replace_the_arguments(broker):
+    class Doubling(dramatiq.Middleware):
+        def before_process_message(self, broker, message):
+            message.args = (message.args[0] * 2,)
+
+    broker.add_middleware(Doubling())
+    with paceq.Worker():
+        assert list(paceq.job(lambda n: n, actor_name="echo").map([1, 2])) == [2, 4]

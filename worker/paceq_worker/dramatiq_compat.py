@@ -120,8 +120,13 @@ def queues_of(worker: Worker) -> set[str] | None:
     return worker.consumer_whitelist or None
 
 
+def start_no_threads(worker: Worker) -> None:
+    """Keep a stock worker from starting its threads. Call this from the hook `before_worker_boot`."""
+    worker.worker_threads = 0
+
+
 def replace_threads(worker: Worker, stand_in: Any, wait_until_idle: Callable[[], object]) -> None:
-    """From the hook `before_worker_boot`, keep a worker from starting threads, and give it `stand_in` as its only one.
+    """Have a worker treat `stand_in` as its only thread.
 
     The worker then calls the stand-in's `pause`, `resume`, `stop` and `join`, and waits on its `paused_event`.
     """
@@ -132,6 +137,5 @@ def replace_threads(worker: Worker, stand_in: Any, wait_until_idle: Callable[[],
         def join(self) -> None:
             wait_until_idle()
 
-    worker.worker_threads = 0
     worker.work_queue = Work()
     worker.workers = [stand_in]

@@ -7,7 +7,6 @@ Dramatiq's `pause`, `resume`, `join` and `stop` act on it.
 
 import logging
 from collections.abc import Iterable
-from queue import PriorityQueue
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
@@ -17,7 +16,7 @@ from dramatiq.middleware import TimeLimit
 from paceq import logs
 from paceq.broker import Broker, current_broker
 from paceq.units import parse_count
-from paceq_worker import green
+from paceq_worker import dramatiq_compat, green
 from paceq_worker.defaults import SHUTDOWN_TIMEOUT, SLOTS
 from paceq_worker.services.databases import look_after_django
 from paceq_worker.slots import Slots
@@ -38,17 +37,6 @@ def _boot_once(broker: dramatiq.Broker) -> None:
                 each.after_process_boot(broker)
             except Exception:
                 log.critical("Unexpected failure in after_process_boot of %r.", each, exc_info=True)
-
-
-class _Work(PriorityQueue[Any]):
-    """An empty stand-in for the queue that `dramatiq.Worker.join` waits on. Joining it waits for the slots."""
-
-    def __init__(self, slots: Slots) -> None:
-        super().__init__()
-        self._slots = slots
-
-    def join(self) -> None:
-        self._slots.wait_until_idle()
 
 
 class Worker(dramatiq.Worker):
@@ -108,17 +96,16 @@ class Worker(dramatiq.Worker):
             logs.prepare()
             broker.store.open("serve")
             look_after_django(broker)
-            queues = worker.consumer_whitelist or None
+            queues = dramatiq_compat.queues_of(worker)
             slots = Slots(broker, worker.worker_threads, queues, **getattr(worker, "_choices", {}))
             if isinstance(worker, Worker):
                 worker.slots = slots
                 worker.prepare_slots(slots)
             else:
-                worker.worker_threads = 0
+                dramatiq_compat.start_no_threads(worker)
             slots.start()
         except BaseException:
             # Without this, the thread of the `AsyncIO` middleware would keep the process alive.
             broker.emit_after("worker_shutdown", worker)
             raise
-        worker.work_queue = _Work(slots)
-        worker.workers = [slots]  # type: ignore[list-item]
+        dramatiq_compat.replace_threads(worker, slots, slots.wait_until_idle)

@@ -1,4 +1,8 @@
-"""Reads an HTTP client's exception as a refusal, so that a plain function is paced without importing paceq."""
+"""What an HTTP client's exception says: that the service refused for now, or that it will always refuse.
+
+This lets a plain function be paced with no code of paceq's in it. No client is imported. Their exceptions are known by
+the names of their package and class, and the status and headers are read from the response that they carry.
+"""
 
 import math
 import time
@@ -15,10 +19,11 @@ from paceq.values.codec import reason
 
 # Request Timeout and Misdirected Request (RFC 9110) and Too Early (RFC 8470) may be repeated as they are.
 _TRANSIENT = (408, 421, 425)
-_MAX_CAUSES = 10
+_MAX_CAUSES = 10  # How far a chain of `raise ... from` is followed. A chain can be circular.
 
 _ON_RESPONSE = attrgetter("response.status_code", "response.headers")
-# By package and class: plenty of exceptions have a `status` or `code` that is no HTTP status.
+# How to get the status and headers from each client's error. Only these classes are read, because many other
+# exceptions have a `status` or `code` that is not an HTTP status.
 _CLIENTS = {
     ("requests", "HTTPError"): _ON_RESPONSE,
     ("httpx", "HTTPStatusError"): _ON_RESPONSE,
@@ -31,9 +36,11 @@ _CLIENTS = {
 
 
 class _Reply(NamedTuple):
+    """The HTTP response behind an error."""
+
     status: int
-    headers: Any
-    error: Any
+    headers: Any  # The client's own mapping. It may be None in an error that was built by hand.
+    error: Any  # The client's exception, which may be a cause of the one that the job raised.
 
 
 def classify(error: BaseException) -> Throttled | Fail | None:
@@ -50,7 +57,7 @@ def classify(error: BaseException) -> Throttled | Fail | None:
     names_a_time = bool(_header(reply, "Retry-After"))
     if reply.status == 429 or (reply.status == 503 and names_a_time):
         return Throttled(_retry_after(reply))
-    if reply.status == 413 and names_a_time:  # Temporary, by RFC 9110.
+    if reply.status == 413 and names_a_time:  # RFC 9110 says that it is then temporary.
         return None
     if 400 <= reply.status < 500 and reply.status not in _TRANSIENT:
         return Fail(f"HTTP {reply.status}: {reason(reply.error)}")
@@ -64,7 +71,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    # Not __context__: a bug in the handler of a 404 is not a 404.
+    """Yield an error and its causes. `__context__` is not followed, as a bug in the handler of a 404 is not a 404."""
     for _ in range(_MAX_CAUSES):
         if error is None or isinstance(error, Fail | Throttled | Retry):  # The job has decided for itself.
             return
@@ -90,13 +97,15 @@ def _header(reply: _Reply, name: str) -> str:
 
 
 def _quota_is_spent(error: Any) -> bool:
-    # Only a body that is already in memory: reading one could block.
+    """Whether the body has OpenAI's code for an account with no credit, which waiting does not cure."""
+    # Only a body that is already in memory is looked at, since reading one could block.
     with suppress(Exception):
         return b'"insufficient_quota"' in error.response._content
     return False
 
 
 def _retry_after(reply: _Reply) -> float | None:
+    """Return the seconds that the service asked us to wait, or None if it named no usable time."""
     for name, unit in (("Retry-After-Ms", 0.001), ("Retry-After", 1)):
         with suppress(ValueError):
             if 0 <= (seconds := float(_header(reply, name)) * unit) < math.inf:
@@ -104,12 +113,12 @@ def _retry_after(reply: _Reply) -> float | None:
     due = _timestamp(_header(reply, "Retry-After"))
     if due is None:
         return None
-    # By the server's own clock if it tells it, since ours may differ.
+    # A date is compared with the server's own clock if the response gives it, since ours may differ.
     return max(0.0, due - (_timestamp(_header(reply, "Date")) or time.time()))
 
 
 def _timestamp(text: str) -> float | None:
-    from email.utils import parsedate_to_datetime
+    from email.utils import parsedate_to_datetime  # It is imported late to keep a worker's start-up short.
 
     try:
         moment = parsedate_to_datetime(text)
