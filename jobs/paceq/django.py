@@ -29,8 +29,12 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.conf import settings
 from django.db import connections
 
-import paceq
 from paceq.broker import current_broker
+from paceq.context import current
+from paceq.errors import EncodeError, InvalidInput, NotFound
+from paceq.inspection import single
+from paceq.jobs import Job, job
+from paceq.outcome import Error
 from paceq.store import views
 from paceq.values import messages
 from paceq.values.annotations import signature_of
@@ -53,7 +57,7 @@ _BACKEND = "django_backend"  # The option of a message that names its backend.
 _ASKS_TO_RUN_AGAIN = ("retry_when", "rate", "concurrency", "limits")
 
 # The tasks that this process declared. A name in a message is looked up here, and never imported.
-_declared: dict[str, tuple[Any, paceq.Job[..., Any]]] = {}
+_declared: dict[str, tuple[Any, Job[..., Any]]] = {}
 
 
 def options(**options: Any) -> Callable[[F], F]:
@@ -66,7 +70,7 @@ def options(**options: Any) -> Callable[[F], F]:
 
     def mark(function: F) -> F:
         if isinstance(function, base.Task):
-            raise paceq.InvalidInput("@paceq.django.options(...) goes below @task, not above it")
+            raise InvalidInput("@paceq.django.options(...) goes below @task, not above it")
         function.paceq_options = options  # type: ignore[attr-defined]
         return function
 
@@ -88,7 +92,7 @@ class Backend(BaseTaskBackend):
             if chosen["max_retries"] == 0 and not any(map(chosen.get, _ASKS_TO_RUN_AGAIN)):
                 chosen["retry_when"] = lambda retries, error: False  # Otherwise an HTTP 429 would put it back.
             chosen |= {"actor_name": task.module_path, "queue_name": task.queue_name, "priority": -task.priority}
-            _declared[task.module_path] = task, paceq.job(_as_job(task), **chosen)
+            _declared[task.module_path] = task, job(_as_job(task), **chosen)
             for queue in _listed_queues():  # `Task.using` can send a task to any of them.
                 current_broker().declare_queue(queue)
 
@@ -97,12 +101,12 @@ class Backend(BaseTaskBackend):
         declarations = _declarations(task.func)
         alike = [each for each in declarations if self._is_like(each.get_backend())]
         if not alike:
-            raise paceq.InvalidInput(
+            raise InvalidInput(
                 f"{task.module_path} is declared on the backend {declarations[0].backend!r}, so no worker would run "
                 f"it as a task of {self.alias!r}; declare it with @task(backend={self.alias!r})"
             )
         if not self.queues and task.queue_name not in {*_listed_queues(), *(each.queue_name for each in alike)}:
-            raise paceq.InvalidInput(
+            raise InvalidInput(
                 f"no worker would know of the queue {task.queue_name!r}; "
                 f"add it to the QUEUES of the backend {self.alias!r}, or declare {task.name} on it"
             )
@@ -114,20 +118,20 @@ class Backend(BaseTaskBackend):
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
         self._check_served(task)
-        job = _declared[task.module_path][1]
+        actor = _declared[task.module_path][1]
         delay = task.run_after and max(0, (task.run_after.timestamp() - time.time()) * 1000)
         # The priority is always sent, because a worker may have declared the same function with another one.
         chosen = {"priority": -task.priority, _BACKEND: self.alias}
-        message, delay = job._outgoing(tuple(normalize_json(args)), normalize_json(kwargs), delay, chosen)
-        message = job.broker.enqueue(message.copy(queue_name=task.queue_name), delay=delay)
+        message, delay = actor._outgoing(tuple(normalize_json(args)), normalize_json(kwargs), delay, chosen)
+        message = actor.broker.enqueue(message.copy(queue_name=task.queue_name), delay=delay)
         result = _result(task, message.message_id, "READY", message.asdict())
         signals.task_enqueued.send(type(self), task_result=result)
         return result
 
     def get_result(self, result_id: str) -> Any:
         try:
-            status = paceq.status(result_id)
-        except paceq.NotFound:
+            status = single.status(result_id)
+        except NotFound:
             raise exceptions.TaskResultDoesNotExist(result_id) from None
         if status.actor not in _declared:
             raise exceptions.TaskResultDoesNotExist(f"{result_id} is of {status.actor}, which is no task imported here")
@@ -162,7 +166,7 @@ def _declarations(function: Any) -> list[Any]:
         ]
         if tasks := [each for each in held if issubclass(type(each), base.Task) and each.func is function]:
             return tasks
-    raise paceq.InvalidInput(
+    raise InvalidInput(
         f"no module declares {function.__qualname__} as a task, so no worker would know it; decorate it with @task"
     )
 
@@ -193,7 +197,7 @@ def _moment(timestamp: float | None) -> datetime | None:
     return None if timestamp is None else datetime.fromtimestamp(timestamp, UTC if settings.USE_TZ else None)
 
 
-def _error(error: paceq.Error) -> Any:
+def _error(error: Error) -> Any:
     """Make a `TaskError`. paceq keeps only an exception's bare name, so its module is read from the traceback."""
     modules = re.findall(rf"^[ |]*([\w.<>]+\.)?{re.escape(error.type)}(?::|$)", error.traceback, re.MULTILINE)
     path = f"{modules[-1] or 'builtins.'}{error.type}" if modules else "paceq.errors.PaceqError"
@@ -212,7 +216,7 @@ class _TaskRun:
     """One attempt at a task, which sends Django's signals. Receivers may block, so call its methods off the loop."""
 
     def __init__(self, task: Any, args: Any, kwargs: Any) -> None:
-        self.job = paceq.current()
+        self.job = current()
         message = self.job.message
         options = {name: value for name, value in message.options.items() if name in ("priority", _BACKEND)}
         self.task = _as_enqueued(task, message.queue_name, options)
@@ -254,7 +258,7 @@ def _as_json(value: Any) -> Any:
     try:
         return normalize_json(value)
     except (TypeError, ValueError) as error:
-        raise paceq.EncodeError(f"the task's value is not JSON: {error}") from None
+        raise EncodeError(f"the task's value is not JSON: {error}") from None
 
 
 def _as_job(task: Any) -> Callable[..., Any]:
