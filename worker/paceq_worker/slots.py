@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dramatiq.middleware import Shutdown
 
 from paceq.broker import Broker
+from paceq.store.constants import STEP_BYTES
 from paceq.store.lease import Claim, Lease, describe
 from paceq.store.outgoing import Outgoing
 from paceq.store.records import Header, WorkerInfo
@@ -31,8 +32,6 @@ from paceq_worker.services.measures import Measurer
 from paceq_worker.services.scheduler import Scheduler
 
 log = logging.getLogger("paceq.worker")
-
-_EXCHANGE_BYTES = 8 << 20  # An exchange too large for the socket's timeout would be repeated for ever.
 
 
 class Slots:
@@ -172,7 +171,7 @@ class Slots:
         self._uncommitted = bool(events)  # This comes before `busy` falls, or `is_idle` would be true too soon.
         ended: list[Attempt] = []
         released: list[Attempt] = []
-        room = _EXCHANGE_BYTES
+        room = STEP_BYTES  # An exchange too large for the socket's timeout would be repeated for ever.
         for event in events:
             attempt = event.attempt
             if room <= 0:

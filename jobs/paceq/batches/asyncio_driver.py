@@ -20,9 +20,10 @@ from paceq.batches.definition import BatchDefinition, BatchOptions
 from paceq.batches.handle import Batch, note_what_runs, submitted
 from paceq.batches.inputs import check_items, explain
 from paceq.batches.window import Window
-from paceq.batches.writer import HEARTBEAT, BatchWriter, pauses_while_full
+from paceq.batches.writer import BatchWriter, pauses_while_full
 from paceq.errors import PaceqError, StoreFull
 from paceq.store.connection.patience import FOREVER
+from paceq.store.constants import PRODUCER_HEARTBEAT
 from paceq.store.records import News
 
 Items = Iterable[Any] | AsyncIterable[Any]
@@ -79,7 +80,7 @@ async def _feed(writer: BatchWriter, window: Window, items: _Numbered) -> None:
         if not window.pending:
             writer.store.inbox.wake(writer.name)
         while True:
-            await asyncio.sleep(HEARTBEAT)
+            await asyncio.sleep(PRODUCER_HEARTBEAT)
             with suppress(PaceqError):  # The collector meets the same trouble, and deals with it.
                 await call(writer.store, writer.flush, "alive" if window.input_error else "sealed")
     except Exception as error:
@@ -105,7 +106,7 @@ async def _fill(writer: BatchWriter, items: _Numbered) -> BaseException | None:
     try:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT):
+                async with asyncio.timeout(PRODUCER_HEARTBEAT):
                     await work.wait()
             work.clear()
             ended = reader.done()

@@ -17,10 +17,10 @@ from paceq.errors import JobFailed, NotFound, PaceqError, StoreError
 from paceq.result_backend import value_of
 from paceq.store import PAGE
 from paceq.store.connection.patience import BRIEF, Patience
+from paceq.store.constants import PAGE_BYTES
 from paceq.store.records import Progress
 
 _MAP_KEEP = 60  # How many seconds the batch of a `map` outlives a caller that was killed.
-_PAGE_BYTES = 4 << 20  # About the most that one call takes from the store.
 
 
 class Collector:
@@ -64,7 +64,7 @@ class Collector:
             return None if window.expects_outcomes else []
 
         largest = max([each.entry_size + len(each.result.value or b"") for each in found])
-        self._page_size = max(1, min(PAGE, _PAGE_BYTES // largest))
+        self._page_size = max(1, min(PAGE, PAGE_BYTES // largest))
         rows = window.receive(rows_of(found))
         if self._keep:
             self._keep(rows)

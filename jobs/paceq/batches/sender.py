@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from paceq.batches.writer import CHUNK_BYTES, HEARTBEAT, BatchWriter, pauses_while_full
+from paceq.batches.writer import CHUNK_BYTES, BatchWriter, pauses_while_full
 from paceq.errors import PaceqError, StoreFull
 from paceq.store.connection.patience import ONCE, Patience
+from paceq.store.constants import PRODUCER_HEARTBEAT
 from paceq.store.records import News
 
 SUBMIT_PATIENCE = 5  # How many seconds a submit waits for a store that is away. A stream waits until it is stopped.
@@ -84,7 +85,7 @@ class Sender:
         writer = self._writer
         try:
             while not writer.closed and (self._streamed or not self._told.is_set()):
-                self._work.wait(HEARTBEAT)
+                self._work.wait(PRODUCER_HEARTBEAT)
                 self._work.clear()
                 news = self._news  # It is read before the flush, so every item that came before it is stored first.
                 self._flush(news)

@@ -24,7 +24,6 @@ from paceq.store.connection.patience import BRIEF, Patience
 from paceq.store.records import BatchPosition, ChunkPart, News
 
 CHUNK_BYTES = 1 << 20
-HEARTBEAT = 3  # The most seconds between two flushes. Collectors give a silent writer up after 15 s.
 _ITEM_OVERHEAD = 300  # About how many bytes Python spends on an item, beside its entry.
 
 

@@ -12,7 +12,7 @@
 -- other words are blobs: they carry users' bytes, which Lua moves about but never decodes. All times are in seconds,
 -- by Redis's clock, since that is the only clock that every process shares.
 --
--- Types that are named in backquotes, such as `Send`, are defined on the Python side of store/.
+-- A type that is named in backquotes, such as `Send`, is a Python class, mostly in store/records/ or store/views/.
 --
 -- Redis does not undo a script that raises an error: whatever it has written by then stays.
 

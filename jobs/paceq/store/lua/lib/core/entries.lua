@@ -1,6 +1,6 @@
 -- Reads and writes the two packed forms of a job: its entry while it is unfinished, and its outcome afterwards.
 --
--- An entry is the MessagePack array of `Entry` in records.py, and an outcome is that of `Finished`. Both hold users'
+-- An entry is the MessagePack array of `Entry`, and an outcome is that of `Finished`. Both hold users'
 -- bytes, which are never decoded here. So these functions decode only the first elements, and splice strings for the
 -- rest.
 

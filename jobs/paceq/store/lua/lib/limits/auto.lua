@@ -74,7 +74,7 @@ local function judge(state, cohort)
   return level * max(0.5, AIM / slowdown)
 end
 
--- Counts attempts that have just ended. `runs` is a list of the `Timing` of records.py.
+-- Counts attempts that have just ended. `runs` is a list of `Timing`s.
 function auto.finished(bucket, runs, succeeded)
   buckets.remember(bucket, now + KEEP)
   local state = bucket.auto

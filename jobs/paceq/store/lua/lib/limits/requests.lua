@@ -8,13 +8,13 @@
 -- luacheck: read globals entries keys singles
 -- luacheck: read globals call next_blob
 
--- `changes` is a `Requests` of records.py. The entries of its new requests are the next blobs.
+-- `changes` is a `Requests`. The entries of its new requests are the next blobs.
 function requests.apply(changes)
   for _, id in ipairs(changes.withdrawn or {}) do singles.delete(id) end
   for _, send in ipairs(changes.asked or {}) do singles.send(send, next_blob()) end
 end
 
--- Returns an `Ended` of records.py for each of these requests that is no longer in line. The store fails a request that
+-- Returns an `Ended` for each of these requests that is no longer in line. The store fails a request that
 -- can never start, and drops the requests of a lease that has expired.
 function requests.ended(ids)
   local ended = {}

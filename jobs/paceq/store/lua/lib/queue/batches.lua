@@ -150,7 +150,7 @@ function batches.is_drained(batch)
   return batch.succeeded + batch.failed + batch.cancelled == batch.total and not batch.requeue_from
 end
 
--- Returns the `Progress` of records.py.
+-- Returns the batch's `Progress`.
 function batches.progress(batch)
   return {
     total = batch.total, succeeded = batch.succeeded, failed = batch.failed, cancelled = batch.cancelled,

@@ -189,7 +189,7 @@ local function serve_level(lease, ids, free)
 end
 
 -- Claims up to `free` jobs for the lease, and attaches their entries. It leaves its results in these fields of `claim`:
---   grants       The `Grant`s of records.py, in the order of the attached entries.
+--   grants       The `Grant`s, in the order of the attached entries.
 --   fields       The field of `keys.held` under which each entry is kept.
 --   headers      The ids of the batches whose headers the worker lacks.
 --   look_again   When the worker should claim again, even if nothing wakes it.

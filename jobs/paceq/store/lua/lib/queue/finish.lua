@@ -1,4 +1,4 @@
--- Commits what a worker reports of its attempts. Each report is a `Report` of records.py.
+-- Commits what a worker reports of its attempts. Each report is a `Report`.
 --
 -- The jobs are taken from the lease and their slots are freed. Their limits then learn how the attempts went, and the
 -- report's ending decides where the jobs go. The jobs that they send on are stored in the same step, so those are sent
@@ -8,7 +8,7 @@
 -- luacheck: read globals auto batches buckets entries groups jobs keys lanes leases memory rate singles throttle
 -- luacheck: read globals args call db next_blob
 
--- A function for each `Ending` of records.py. It is given the lane, the report, the jobs' entries and the report's
+-- A function for each `Ending`. It is given the lane, the report, the jobs' entries and the report's
 -- blobs.
 local endings = {}
 

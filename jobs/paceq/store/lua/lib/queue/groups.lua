@@ -17,7 +17,7 @@ each_call(function()
   groups.hinted, groups.blocked, rotated = {}, {}, 0
 end)
 
--- Returns the group for a `Route` of records.py, and makes it if need be. `alone` asks for the group of suspects
+-- Returns the group for a `Route`, and makes it if need be. `alone` asks for the group of suspects
 -- (leases.lua).
 function groups.open(route, alone)
   local specs = route.limits or {}

@@ -26,7 +26,7 @@ function leases.renew(lease)
   end
 end
 
--- Stores or updates who holds the lease, and what it serves and declares. `worker` is a `WorkerInfo` of records.py.
+-- Stores or updates who holds the lease, and what it serves and declares. `worker` is a `WorkerInfo`.
 function leases.describe(id, worker)
   local before = db.workers:get(id)
   worker.id, worker.since = id, before and before.since or now

@@ -68,7 +68,7 @@ local function store(send, packed)
   jobs.queue(lanes.open(groups.open(send.route), nil, send.keys), {packed}, false, send.delay)
 end
 
--- Stores a producer's job (a `Send` of records.py). Returns its id, or that of the job which stands for it.
+-- Stores a producer's job (a `Send`). Returns its id, or that of the job which stands for it.
 -- Returns nil if the job's backlog is full.
 function singles.send(send, packed)
   local entry = entries.read(packed)
