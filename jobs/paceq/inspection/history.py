@@ -37,10 +37,10 @@ class _Span:
 
     def __init__(self, now: float, seconds: float) -> None:
         ring = next((each for each in RESOLUTIONS if each.step * (each.size - 1) >= seconds), RESOLUTIONS[-1])
-        last = int(now // ring.step)
-        numbers = range(last - min(math.ceil(seconds / ring.step), ring.size - 1), last + 1)
-        self.step, self.starts = ring.step, [number * ring.step for number in numbers]
-        self.fields = ["total", *(f"{ring.step}:{number % ring.size}" for number in numbers)]
+        earlier = min(math.ceil(seconds / ring.step), ring.size - 1)
+        positions = [ring.position(now, back) for back in range(earlier, -1, -1)]
+        self.step, self.starts = ring.step, [each.start for each in positions]
+        self.fields = ["total", *(each.field for each in positions)]
         self.end = now - now % FLUSH  # Nothing later has been reported yet.
 
     def cells(self, row: list[Interval | None]) -> dict[int, Interval]:

@@ -52,11 +52,23 @@ class Aborted(Struct):
     count: int  # How many there are.
 
 
+class RingPosition(Struct):
+    """Where one interval of a ring is stored."""
+
+    field: str  # The field of the series' hash.
+    start: int  # When the interval starts. If what the field holds starts at another time, it is another interval.
+
+
 class Resolution(Struct):
     """One ring of intervals in a series, in which each new interval overwrites the oldest."""
 
     step: int  # The length of an interval, in seconds.
     size: int  # How many intervals the ring has.
+
+    def position(self, time: float, back: int = 0) -> RingPosition:
+        """Return the position of the interval that contains `time`, or of the one `back` intervals before it."""
+        number = int(time // self.step) - back
+        return RingPosition(f"{self.step}:{number % self.size}", number * self.step)
 
 
 class Series(Struct, omit_defaults=True):
@@ -86,7 +98,9 @@ class _AddArgs(ScriptArgs):
     lease: str  # The id of the worker's lease.
     vitals: Vitals  # The worker's health, with the number of this call.
     at: float  # The time that was measured, by the store's clock.
-    rings: Sequence[Resolution]  # The rings of every series, finest first.
+    positions: list[RingPosition]  # The interval of each ring that contains `at`, finest first.
+    previous: list[RingPosition]  # The two intervals before that in the finest ring, latest first.
+    step: int  # The length of those two, in seconds.
     series: Sequence[Series]  # What to add.
 
 
@@ -108,6 +122,7 @@ def add_measures(
     store: Store, lease: str, vitals: Vitals, at: float, rings: Sequence[Resolution], series: Sequence[Series]
 ) -> tuple[float, list[Aborted]]:
     """Add to the history, trying only once. Return the store's time, and failures that the caller must add next."""
-    args = _AddArgs(lease, vitals, at, rings, series)
+    positions, previous = [ring.position(at) for ring in rings], [rings[0].position(at, back) for back in (1, 2)]
+    args = _AddArgs(lease, vitals, at, positions, previous, rings[0].step, series)
     reply, aborted = store.connection.call("measure", args, Measured, Aborted, patience=ONCE)
     return reply.now, aborted

@@ -6,12 +6,14 @@
 -- size. A pool bounds how many series there are.
 --
 -- Takes:
---   lease    The worker's lease.
---   vitals   Its `Vitals`, which carry the number of this call.
---   at       The time of the measurements.
---   rings    The resolutions, finest first. Each has a `step` in seconds and a `size` in intervals.
---   series   A list of tables, each with a `name` and the `cell` of sums to add. One may also have a `pool` with that
---            pool's `size`, and the name of the `limit` that it measures.
+--   lease      The worker's lease.
+--   vitals     Its `Vitals`, which carry the number of this call.
+--   at         The time of the measurements.
+--   positions  The `field` and `start` of the interval that contains that time, in each ring, finest first.
+--   previous   The same for the two intervals before it in the finest ring, latest first.
+--   step       The length of those two, in seconds.
+--   series     A list of tables, each with a `name` and the `cell` of sums to add. One may also have a `pool` with that
+--              pool's `size`, and the name of the `limit` that it measures.
 -- Gives `now`, with some `Aborted`s attached, which are now this worker's to report.
 
 -- luacheck: read globals auto buckets keys learning
@@ -53,27 +55,21 @@ local function admitted(series)
   return true
 end
 
--- Returns the field of the ring's interval that contains `time`, and when that interval starts.
-local function interval_at(ring, time)
-  local number = math.floor(time / ring.step)
-  return ring.step .. ':' .. number % ring.size, number * ring.step
-end
-
-local function interval(key, ring, time)
-  local field, start = interval_at(ring, time)
-  local cell = read(key, field)
-  return cell and cell.start == start and cell
+-- Returns the sums of the interval at this position, if it has any.
+local function interval(key, position)
+  local cell = read(key, position.field)
+  return cell and cell.start == position.start and cell
 end
 
 -- Files the interval that just closed under its mean concurrency. One in which the work began or ended is left out:
 -- it would pair the latency of a high level with the throughput of a low one.
-local function file_level(key, ring)
-  local closed = interval(key, ring, args.at - ring.step)
-  if not (closed and closed.busy and interval(key, ring, args.at - 2 * ring.step)) then return end
-  local field = 'level:' .. min(63, math.floor(4 * math.log(max(1, closed.busy / ring.step)) / math.log(2) + 0.5))
+local function file_level(key)
+  local closed = interval(key, args.previous[1])
+  if not (closed and closed.busy and interval(key, args.previous[2])) then return end
+  local field = 'level:' .. min(63, math.floor(4 * math.log(max(1, closed.busy / args.step)) / math.log(2) + 0.5))
   local level = read(key, field)
   if not level or level.start < now - DAY then level = {start = now} end
-  add(level, {seconds = ring.step, busy = closed.busy, succeeded = closed.succeeded, ran = closed.ran})
+  add(level, {seconds = args.step, busy = closed.busy, succeeded = closed.succeeded, ran = closed.ran})
   call('HSET', key, field, cmsgpack.pack(level))
 end
 
@@ -86,11 +82,11 @@ end
 
 local function record(series)
   local key = keys.measures(series.name)
-  for i, ring in ipairs(args.rings) do
-    local field, start = interval_at(ring, args.at)
+  for i, position in ipairs(args.positions) do
+    local field, start = position.field, position.start
     local cell = read(key, field)
     if not cell or cell.start < start then
-      if i == 1 then file_level(key, ring) end
+      if i == 1 then file_level(key) end
       cell = {start = start}
     end
     if cell.start == start then
