@@ -21,12 +21,12 @@ from dramatiq import Message
 
 from paceq.broker import Broker, Full, current_broker
 from paceq.context import running
+from paceq.engine import Engine
 from paceq.errors import StoreUnavailable
 from paceq.forks import per_process
 from paceq.inspection.model import JobStatus
 from paceq.inspection.single import status
 from paceq.results import begin_wait, end_wait
-from paceq.store import Store
 from paceq.store.connection.patience import ONCE, Patience
 from paceq.store.inbox import SLOW_LOOK
 from paceq.store.waits import Wait
@@ -68,12 +68,12 @@ class _DaemonPool(Executor):
 
 _pool = per_process(_DaemonPool)
 # For each store, the monotonic time at which a call last found it away, and that call's message.
-_outages: WeakKeyDictionary[Store, tuple[float, str]] = WeakKeyDictionary()
+_outages: WeakKeyDictionary[Engine, tuple[float, str]] = WeakKeyDictionary()
 # The lines in which sends wait for room in a backlog. See `send`.
 _lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
-async def call(store: Store, function: Callable[..., T], *args: Any) -> T:
+async def call(store: Engine, function: Callable[..., T], *args: Any) -> T:
     """Run a function that uses `store` on the pool, with the caller's context variables."""
     queued, context = time.monotonic(), contextvars.copy_context()
 
@@ -106,7 +106,7 @@ async def keep_trying(attempt: Callable[[], Awaitable[T]], patience: Patience) -
 
 
 async def wait(
-    store: Store, topic: str, look: Callable[[str], T | None], timeout: float | None, patience: Patience = ONCE
+    store: Engine, topic: str, look: Callable[[str], T | None], timeout: float | None, patience: Patience = ONCE
 ) -> T | None:
     """`Inbox.wait` for asyncio. After the first look, it waits for a store that is away while `patience` lasts."""
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
@@ -131,7 +131,7 @@ async def wait(
 
 async def send(broker: Broker, make: Callable[[], tuple[Message[T], int | None]]) -> Message[T]:
     """Enqueue what `make` returns: a message, and its delay in milliseconds."""
-    store = broker.store
+    store = broker.engine
     full = await call(store, lambda: broker.offer(*make()))
     if not isinstance(full, Full):
         return full
@@ -169,12 +169,12 @@ async def aresult(id: str | Message[Any], timeout: float | str | None = None, *,
     """
     broker = broker or current_broker()
     job = begin_wait(id, timeout, broker)
-    with Wait(job.store, "outcome", job.job_id) as waiting:
-        finished = await wait(job.store, job.job_id, waiting.guard(job.look), job.timeout, job.patience)
+    with Wait(job.engine, "outcome", job.job_id) as waiting:
+        finished = await wait(job.engine, job.job_id, waiting.guard(job.look), job.timeout, job.patience)
     return end_wait(job, finished, broker)
 
 
 async def astatus(id: str, broker: Broker | None = None) -> JobStatus:
     """`paceq.status` for asyncio."""
     broker = broker or current_broker()
-    return await call(broker.store, status, id, broker)
+    return await call(broker.engine, status, id, broker)

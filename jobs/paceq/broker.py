@@ -14,7 +14,8 @@ on its event loop. Jobs never leave through the broker: workers claim them from 
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import dramatiq
@@ -24,6 +25,7 @@ from dramatiq.middleware import default_middleware
 
 from paceq import lazy
 from paceq.context import running
+from paceq.engine import StandIn, needs_real_store
 from paceq.errors import BacklogFull, InvalidInput
 from paceq.options import call, routing
 from paceq.options.middleware import RateLimit
@@ -44,6 +46,10 @@ on_sent: list[Callable[["Broker", str, int], None]] = []
 
 # Each is called with a broker's store just before it closes, so that higher layers can end their use of it.
 on_close: list[Callable[[Store], None]] = []
+
+# The `redirect` blocks that are open. The last one decides what every broker uses in place of its own store.
+_redirects: list[Callable[["Broker"], Store | StandIn]] = []
+
 
 # Failures are reported in outcomes. Without this handler, a program that sets up no logging would also get a bare
 # line on standard error for each of them.
@@ -86,12 +92,29 @@ class Broker(dramatiq.Broker):
         client: Client | None = None,
         middleware: list[Middleware] | None = None,
     ) -> None:
-        self.store = Store(url, namespace, client)
+        self.own_store = Store(url, namespace, client)  # It is used unless a test redirects the broker.
         self.on_declared: list[Callable[[], None]] = []  # Running workers hear of new jobs through these.
         middleware = [kind() for kind in default_middleware] if middleware is None else list(middleware)
         self._limits = next((each for each in middleware if isinstance(each, RateLimit)), RateLimit())
         super().__init__(middleware if self._limits in middleware else [*middleware, self._limits])
         self._results = ResultBackend(self)
+
+    @property
+    def engine(self) -> Store | StandIn:
+        """What takes this broker's jobs and gives their outcomes. See `engine.py`."""
+        return _redirects[-1](self) if _redirects else self.own_store
+
+    @property
+    def stand_in(self) -> StandIn | None:
+        """The engine of `paceq.testing.inline()`, or None outside that block."""
+        return None if isinstance(engine := self.engine, Store) else engine
+
+    @property
+    def store(self) -> Store:
+        """The real store. Inside `paceq.testing.inline()` there is none, and this raises."""
+        if not isinstance(engine := self.engine, Store):
+            raise needs_real_store()
+        return engine
 
     def _follow_patches(self) -> None:
         """Give the default broker any middleware that a new broker would now get.
@@ -196,7 +219,7 @@ class Broker(dramatiq.Broker):
         self, message: Message[Any], delay: int | None, send: Send, entry: bytes, address: str | None = None
     ) -> Message[Any] | None:
         """Store a prepared message. If its backlog is full, return None; the inbox at `address` then hears of room."""
-        if not (job_id := self.store.send(send, entry, address)):
+        if not (job_id := self.engine.send(send, entry, address)):
             return None
         if job_id != message.message_id:
             # A unique job was already there. The caller's own message gets its id, because Dramatiq's groups and
@@ -253,7 +276,8 @@ class Broker(dramatiq.Broker):
 
     def flush(self, queue_name: str) -> None:
         """Drop the single jobs that wait in a queue. Batches have `delete`."""
-        self.store.upkeep(flush=queue_name)
+        if not self.stand_in:
+            self.store.upkeep(flush=queue_name)
 
     def flush_all(self) -> None:
         self.bind_jobs()
@@ -263,12 +287,14 @@ class Broker(dramatiq.Broker):
     def join(self, queue_name: str, *, interval: int = 20, timeout: int | None = None) -> None:
         """For tests: wait until the queue has no waiting, delayed or running job. Times are milliseconds."""
         deadline = time.monotonic() + (timeout or float("inf")) / 1000
-        while self.store.queue_size(queue_name):
+        while not self.stand_in and self.store.queue_size(queue_name):
             if time.monotonic() > deadline:
                 raise QueueJoinTimeout(queue_name)
             time.sleep(interval / 1000)
 
     def close(self) -> None:
+        if self.stand_in:
+            return
         for listener in on_close:
             listener(self.store)
         self.store.close()
@@ -279,6 +305,16 @@ class _NoMessages(dramatiq.Consumer):
 
     def __next__(self) -> None:
         time.sleep(0.1)
+
+
+@contextmanager
+def redirect(engine_of: Callable[[Broker], Store | StandIn]) -> Iterator[None]:
+    """For tests: point every broker in the process away from its own store. Actors keep their broker and middleware."""
+    _redirects.append(engine_of)
+    try:
+        yield
+    finally:
+        _redirects.remove(engine_of)
 
 
 def current_broker() -> Broker:

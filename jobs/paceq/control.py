@@ -8,10 +8,10 @@ from paceq.store.records import Action
 
 def control_job(action: Action, id: str, broker: Broker | None = None) -> bool:
     """Act on a single job, and return whether that changed it. Raises `NotFound` if there is no such job."""
-    store = (broker or current_broker()).store
-    found, changed = store.control_jobs(action, [checked_id(id)])
+    engine = (broker or current_broker()).engine
+    found, changed = engine.control_jobs(action, [checked_id(id)])
     if not found:
-        raise missing(id, store.namespace)
+        raise missing(id, engine.namespace)
     return bool(changed)
 
 

@@ -137,7 +137,8 @@ class Backend(BaseTaskBackend):
             raise exceptions.TaskResultDoesNotExist(f"{result_id} is of {status.actor}, which is no task imported here")
         record = status.value
         if record is None:
-            entry = views.entry(current_broker().store, result_id)
+            broker = current_broker()
+            entry = broker.stand_in.entry(result_id) if broker.stand_in else views.entry(broker.store, result_id)
             if entry is None or status.state == "succeeded":  # The task has `store_results=False`.
                 raise exceptions.TaskResultDoesNotExist(result_id)
             if not entry.payload:  # It succeeded between the two reads.

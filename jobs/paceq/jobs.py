@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 import dramatiq
 from dramatiq import Message
 
+from paceq.batches import inline_driver
 from paceq.batches.definition import BatchOptions
 from paceq.batches.handle import Batch
 from paceq.batches.thread_driver import map_values, submit
@@ -119,7 +120,7 @@ class Job(dramatiq.Actor[P, R]):
             queue, options = checked.queue_name, checked.options
         if noted:
             options = options | {notes.OPTION: noted}
-        job_id = messages.new_id(self.broker.store.namespace)
+        job_id = messages.new_id(self.broker.engine.namespace)
         message: Message[R] = Message(queue, self.actor_name, args, kwargs or {}, options, job_id)
         return message, delay // timedelta(milliseconds=1) if isinstance(delay, timedelta) else delay
 
@@ -159,6 +160,8 @@ class Job(dramatiq.Actor[P, R]):
 
         >>> for point in lookup.map(addresses, concurrency=20, rate="50/s"): ...
         """
+        if stand_in := self.broker.stand_in:
+            return inline_driver.InlineMap(stand_in, self, window, return_exceptions, options).values(items)
         return map_values(self, items, window, return_exceptions, options)
 
     def submit(
@@ -176,6 +179,8 @@ class Job(dramatiq.Actor[P, R]):
         >>> batch = lookup.submit(addresses, name="march")
         >>> for outcome in batch.outcomes(): ...
         """
+        if stand_in := self.broker.stand_in:
+            return inline_driver.InlineSubmit(stand_in, self, name, on_done, options).run(items)
         return submit(self, items, name, on_done, options)
 
     def amap(
@@ -192,6 +197,8 @@ class Job(dramatiq.Actor[P, R]):
         """
         from paceq.batches import asyncio_driver  # It is loaded on first use, to keep start-up quick.
 
+        if stand_in := self.broker.stand_in:
+            return inline_driver.InlineMap(stand_in, self, window, return_exceptions, options).avalues(items)
         return asyncio_driver.map_values(self, items, window, return_exceptions, options)
 
     async def asubmit(
@@ -205,6 +212,8 @@ class Job(dramatiq.Actor[P, R]):
         """`submit` for asyncio, over a sync or an async iterable."""
         from paceq.batches import asyncio_driver  # It is loaded on first use, to keep start-up quick.
 
+        if stand_in := self.broker.stand_in:
+            return await inline_driver.InlineSubmit(stand_in, self, name, on_done, options).arun(items)
         return await asyncio_driver.submit(self, items, name, on_done, options)
 
 

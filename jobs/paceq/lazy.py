@@ -8,11 +8,11 @@ packages out of a circle, and a program that only sends jobs never pays for load
 from importlib import import_module
 from typing import Any
 
-# Each name, and the module that defines it. `Inline` is what a `paceq.testing.inline()` block runs.
+# Each name, and the module that defines it. `inline_block` is what a `paceq.testing.inline()` block runs.
 FROM_WORKER = {
     "run": "paceq_worker.runs.api",
     "Worker": "paceq_worker.worker",
-    "Inline": "paceq_worker.inline",
+    "inline_block": "paceq_worker.inline.block",
 }
 
 

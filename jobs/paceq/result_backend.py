@@ -14,9 +14,9 @@ from dramatiq.results.backend import DEFAULT_TIMEOUT
 
 from paceq import values
 from paceq.context import refuse_to_wait_in_import, running
+from paceq.engine import Engine
 from paceq.errors import Expired, InvalidInput, NotFound, PaceqError
 from paceq.outcome import Error
-from paceq.store import Store
 from paceq.store.connection.patience import BRIEF, FOREVER, Patience
 from paceq.store.records import Finished
 from paceq.store.waits import Wait
@@ -28,7 +28,7 @@ class ResultSource(Protocol):
     """What the result backend needs of a broker."""
 
     @property
-    def store(self) -> Store: ...
+    def engine(self) -> Engine: ...
     @property
     def middleware(self) -> Sequence[Middleware]: ...
     def signature_of(self, actor_name: str) -> Signature | None: ...
@@ -55,9 +55,9 @@ class JobWait:
     and asyncio calls `look` at each wake-up.
     """
 
-    def __init__(self, store: Store, job_id: str, timeout: float | None, grace: float = 0) -> None:
+    def __init__(self, engine: Engine, job_id: str, timeout: float | None, grace: float = 0) -> None:
         refuse_to_wait_in_import()
-        self.store, self.job_id, self.timeout = store, job_id, timeout
+        self.engine, self.job_id, self.timeout = engine, job_id, timeout
         now = time.monotonic()
         # How long the wait outlasts a store that goes away.
         self.patience = FOREVER if timeout is None else Patience(now + timeout)
@@ -65,7 +65,7 @@ class JobWait:
 
     def look(self, address: str, patience: Patience = BRIEF) -> Finished | None:
         """Return the outcome if there is one. Otherwise the store sends a wake-up to `address` when there is."""
-        return _look_up(self.store, self.job_id, address, patience, self._sent_by)
+        return _look_up(self.engine, self.job_id, address, patience, self._sent_by)
 
     def block(self, at_first: Patience = BRIEF) -> Finished | None:
         """Return the outcome, or None if the time is up.
@@ -80,14 +80,14 @@ class JobWait:
             finished, patience = self.look(address, patience), self.patience
             return finished
 
-        return Wait(self.store, "outcome", self.job_id).block(look, self.timeout)
+        return Wait(self.engine, "outcome", self.job_id).block(look, self.timeout)
 
 
-def _look_up(store: Store, job_id: str, address: str | None, patience: Patience, sent_by: float) -> Finished | None:
+def _look_up(engine: Engine, job_id: str, address: str | None, patience: Patience, sent_by: float) -> Finished | None:
     """Return a job's outcome, or None if it is unfinished or may still be sent before the monotonic time `sent_by`."""
-    finished, pending = store.job_result(job_id, address, patience)
+    finished, pending = engine.job_result(job_id, address, patience)
     if not (finished or pending):
-        error = missing(job_id, store.namespace)
+        error = missing(job_id, engine.namespace)
         if isinstance(error, Expired) or time.monotonic() > sent_by:
             raise error
     return finished
@@ -115,9 +115,9 @@ class ResultBackend(results.ResultBackend):
     def get_result(self, message: Any, *, block: bool = False, timeout: int | None = None) -> Any:
         """Without a `timeout` (in milliseconds), wait as long as a `paceq.job` takes, and 10 s for other actors."""
         broker = self._broker or _global_broker()
-        store, job_id = broker.store, message.message_id
+        engine, job_id = broker.engine, message.message_id
         signature = broker.signature_of(message.actor_name)
-        is_job = signature is not None or messages.was_issued(job_id, store.namespace)
+        is_job = signature is not None or messages.was_issued(job_id, engine.namespace)
         if not is_job and (backend := _other_backend(broker)):
             return backend.get_result(message, block=block, timeout=timeout)
 
@@ -125,10 +125,10 @@ class ResultBackend(results.ResultBackend):
         try:
             if block:
                 # The message may be a later step of a pipeline, which is sent only when the step before it ends.
-                wait = JobWait(store, job_id, None if is_job and timeout is None else seconds, grace=seconds)
+                wait = JobWait(engine, job_id, None if is_job and timeout is None else seconds, grace=seconds)
                 finished = wait.block(at_first=wait.patience)
             else:
-                finished = _look_up(store, job_id, None, BRIEF, math.inf)
+                finished = _look_up(engine, job_id, None, BRIEF, math.inf)
         except Expired:
             raise
         except NotFound:

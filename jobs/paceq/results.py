@@ -37,7 +37,7 @@ def begin_wait(id: str | Message[Any], timeout: float | str | None, broker: Brok
     job_id = id.message_id if isinstance(id, Message) else id
     if not isinstance(job_id, str):
         raise InvalidInput(f"{values.brief(id)} is not a job's id; pass message.message_id")
-    return JobWait(broker.store, job_id, parse_timeout(timeout))
+    return JobWait(broker.engine, job_id, parse_timeout(timeout))
 
 
 def end_wait(wait: JobWait, finished: Finished | None, broker: Broker) -> Any:

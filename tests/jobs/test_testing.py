@@ -105,6 +105,85 @@ def test_asyncio(running):
         assert list(asyncio.run(main()).values()) == [6]
 
 
+def test_a_batch_name_is_reused_only_for_the_same_work(running):
+    ran = []
+    double = paceq.job(lambda number, by=2: ran.append(number) or number * by, actor_name="double")
+    negate = paceq.job(lambda number: -number, actor_name="negate")
+
+    def cut_short():
+        yield 1
+        raise OSError("the input broke")
+
+    with running():
+        with pytest.raises(OSError, match="input broke"):
+            double.submit(cut_short(), name="nightly")
+        with pytest.raises(paceq.Incomplete):
+            paceq.Batch("nightly").wait()
+        for _ in range(2):
+            assert list(double.submit([1, 2], name="nightly").values()) == [2, 4]
+        assert sorted(ran) == [1, 2]
+        with pytest.raises(paceq.InvalidInput, match="another job or other params"):
+            negate.submit([1, 2], name="nightly")
+        with pytest.raises(paceq.InvalidInput, match="another job or other params"):
+            double.submit([1, 2], name="nightly", params={"by": 3})
+        for items in ([1], [1, 3], [1, 2, 3]):
+            with pytest.raises(paceq.InvalidInput, match="other items"):
+                double.submit(items, name="nightly")
+        paceq.Batch("nightly").delete()
+        assert list(negate.submit([1, 2], name="nightly").values()) == [-1, -2]
+
+
+def test_a_unique_job_is_the_twin_of_what_others_send_but_not_of_what_it_sends_itself(running):
+    @paceq.job(unique=lambda: "one key")
+    def crawl(page):
+        if page == "first":
+            return crawl.send("second").message_id
+        if page == "second":
+            return crawl.send_with_options(args=("later",), delay=3_600_000).message_id
+        return paceq.result(other.send())
+
+    other = paceq.job(lambda: crawl.send("again").message_id, actor_name="other")
+    with running():
+        first = crawl.send("first").message_id
+        second = paceq.result(first, 30)
+        assert second != first
+        later = paceq.result(second, 30)
+        assert paceq.status(later).state == "delayed"
+        # This send moves the delayed twin up. While that runs, the send of another job adds nothing.
+        assert crawl.send("now").message_id == later
+        assert paceq.result(later, 30) == later
+
+
+def test_inline_blocks_nest_and_cover_a_broker_that_is_made_inside():
+    echo = paceq.job(lambda item: item)
+    with paceq.testing.inline():
+        outer = echo.send(1)
+        with paceq.testing.inline(), pytest.raises(paceq.NotFound):
+            paceq.result(outer)
+        assert paceq.result(outer) == 1
+        late = paceq.job(lambda: 2, broker=paceq.Broker("unix://no-such-socket"))
+        assert paceq.result(late.send(), broker=late.broker) == 2
+
+
+def test_inline_accepts_what_steers_a_fleet_and_refuses_what_needs_one():
+    calls = paceq.Limit("calls", concurrency=1)
+    large = paceq.job(lambda _=None: "x" * 3_000_000, limits=[calls])
+    with paceq.testing.inline():
+        calls.pause()
+        calls.set(concurrency=2)
+        message = large.send()
+        assert len(paceq.result(message)) == 3_000_000
+        large.broker.flush_all()
+        assert not paceq.cancel(message.message_id)
+        for call in (lambda: paceq.retry(message.message_id), large.submit([]).retry, lambda: paceq.run(abs, [1])):
+            with pytest.raises(paceq.PaceqError, match="needs a real store"):
+                call()
+        paceq.delete(message.message_id)
+        with pytest.raises(paceq.Expired):
+            paceq.status(message.message_id)
+        large.broker.close()
+
+
 def test_inline_runs_in_the_caller_and_waits_for_nothing():
     @paceq.job(rate="1/day")
     def where(_):

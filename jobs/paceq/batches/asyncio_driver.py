@@ -5,9 +5,7 @@ caller's own collects. Calls to the store go through `aio.call`, and no thread i
 """
 
 import asyncio
-import contextvars
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, MappingView
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -18,18 +16,13 @@ from paceq.aio import call, keep_trying, wait
 from paceq.batches.collector import Map
 from paceq.batches.definition import BatchDefinition, BatchOptions
 from paceq.batches.handle import Batch, note_what_runs, submitted
-from paceq.batches.inputs import check_items, explain
+from paceq.batches.inputs import Items, Numbered, check_items, each_of, explain, numbered
 from paceq.batches.window import Window
 from paceq.batches.writer import BatchWriter, pauses_while_full
 from paceq.errors import PaceqError, StoreFull
 from paceq.store.connection.patience import FOREVER
 from paceq.store.constants import PRODUCER_HEARTBEAT
 from paceq.store.records import News
-
-Items = Iterable[Any] | AsyncIterable[Any]
-_Numbered = AsyncGenerator[tuple[int, Any]]
-
-_END = object()
 
 
 async def submit(
@@ -39,7 +32,7 @@ async def submit(
     writer = BatchWriter(BatchDefinition(actor, options, name=name, on_done=on_done))
     await call(writer.store, writer.open)
     # If this is cancelled, nothing tells the store. Collectors give the silent writer up by themselves.
-    if error := await _fill(writer, _numbered(items)):
+    if error := await _fill(writer, numbered(items)):
         await _flush(writer, "abandoned")
         note_what_runs(error, writer)
         raise error
@@ -72,7 +65,7 @@ async def _values(mapping: Map, items: Items) -> AsyncIterator[Any]:
     mapping.check_end()
 
 
-async def _feed(writer: BatchWriter, window: Window, items: _Numbered) -> None:
+async def _feed(writer: BatchWriter, window: Window, items: Numbered) -> None:
     """Fill a streamed batch, and then keep it alive until this task is cancelled."""
     try:
         window.input_error = await _fill(writer, items)
@@ -88,7 +81,7 @@ async def _feed(writer: BatchWriter, window: Window, items: _Numbered) -> None:
         writer.store.inbox.wake(writer.name)
 
 
-async def _fill(writer: BatchWriter, items: _Numbered) -> BaseException | None:
+async def _fill(writer: BatchWriter, items: Numbered) -> BaseException | None:
     """Store items as they come, and seal the batch. If the input raises, return its error and do not seal."""
     work, room = asyncio.Event(), asyncio.Event()
 
@@ -131,9 +124,9 @@ async def _flush(writer: BatchWriter, news: News) -> None:
         await asyncio.sleep(next(pauses))
 
 
-async def _admitted(items: Items, window: Window, moved: asyncio.Event) -> _Numbered:
+async def _admitted(items: Items, window: Window, moved: asyncio.Event) -> Numbered:
     """Yield the items as the window has room for them. `moved` is set whenever it may have more."""
-    async with aclosing(_each(items)) as each:
+    async with aclosing(each_of(items)) as each:
         async for item in each:
             if (index := window.admit(item)) is None:
                 return
@@ -142,32 +135,3 @@ async def _admitted(items: Items, window: Window, moved: asyncio.Event) -> _Numb
                 moved.clear()
                 await moved.wait()
     window.read_all = True
-
-
-async def _numbered(items: Items) -> _Numbered:
-    index = 0
-    async with aclosing(_each(items)) as each:
-        async for item in each:
-            yield index, item
-            index += 1
-
-
-async def _each(items: Items) -> AsyncGenerator[Any]:
-    """Yield the items of any iterable, without blocking the loop."""
-    if isinstance(items, AsyncIterable):
-        async for item in items:
-            yield item
-    elif isinstance(items, list | tuple | range | set | frozenset | dict | MappingView):
-        for item in items:
-            yield item
-    else:
-        # Any other iterable may block, and may need the same thread throughout, as a database cursor does.
-        thread = ThreadPoolExecutor(1, "paceq-input")
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-        try:
-            iterator = await loop.run_in_executor(thread, context.run, partial(iter, items))
-            step = partial(next, iterator, _END)
-            while (item := await loop.run_in_executor(thread, context.run, step)) is not _END:
-                yield item
-        finally:
-            thread.shutdown(wait=False)

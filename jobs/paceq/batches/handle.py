@@ -77,7 +77,7 @@ class Batch:
                 refuse_to_wait_in_job()
                 return None
 
-            answer = self.broker.store.inbox.wait(f"{self.id} {index}", look, tick) if wait else look(None)
+            answer = self.broker.engine.inbox.wait(f"{self.id} {index}", look, tick) if wait else look(None)
             if answer is None:
                 yield []
             elif answer[0].next > index:
@@ -98,33 +98,36 @@ class Batch:
             refuse_to_wait_in_job()
             return None
 
-        if not self.broker.store.inbox.wait(f"{self.id} end", look, timeout):
+        if not self.broker.engine.inbox.wait(f"{self.id} end", look, timeout):
             raise TimeoutError(f"batch {self.id!r} did not end within {timeout} s")
 
     def status(self) -> BatchStatus:
         """Return how far the batch is, the time left, and what it is waiting for."""
         from paceq.inspection import Inspector  # Imported late, so that a producer starts faster.
 
+        if stand_in := self.broker.stand_in:
+            found: BatchStatus = stand_in.batch_status(self.id)
+            return found
         return Inspector(self.broker).batch(self.id)
 
     def cancel(self) -> int:
         """Stop what has not finished. Returns how many items that was."""
-        return self.broker.store.control_batch("cancel", self.id)
+        return self.broker.engine.control_batch("cancel", self.id)
 
     def retry(self) -> int:
         """Queue the items that failed or were cancelled again. Returns how many."""
-        return self.broker.store.control_batch("retry", self.id)
+        return self.broker.engine.control_batch("retry", self.id)
 
     def delete(self) -> None:
         """Cancel the batch and drop it, results and all."""
-        self.broker.store.control_batch("delete", self.id)
+        self.broker.engine.control_batch("delete", self.id)
 
     def _read(
         self, start: int, count: int, address: str | None, patience: Patience, **which: bool
     ) -> tuple[Page, list[Finished]]:
         """Read a page, and note the batch's progress. If there is nothing yet, `address` is woken when there is."""
         try:
-            page, found = self.broker.store.read_batch(self.id, start, count, address, patience, **which)
+            page, found = self.broker.engine.read_batch(self.id, start, count, address, patience, **which)
             if page.progress.total < self._stored:
                 raise NotFound
         except NotFound as error:

@@ -1,6 +1,18 @@
 """What a batch needs to know about the iterable that its items come from."""
 
+import asyncio
+import contextvars
 import sys
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, MappingView
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+Items = Iterable[Any] | AsyncIterable[Any]
+Numbered = AsyncGenerator[tuple[int, Any]]
+
+_END = object()
 
 
 def check_items(items: object) -> None:
@@ -27,3 +39,33 @@ def explain(error: BaseException) -> BaseException:
     if "thread" in str(error):
         error.add_note("paceq reads this input on a thread of its own; pass a list of its items, or use submit()")
     return error
+
+
+async def numbered(items: Items) -> Numbered:
+    """Do what `enumerate` does, for any iterable and without blocking the loop."""
+    index = 0
+    async with aclosing(each_of(items)) as each:
+        async for item in each:
+            yield index, item
+            index += 1
+
+
+async def each_of(items: Items) -> AsyncGenerator[Any]:
+    """Yield the items of any iterable, without blocking the loop."""
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    elif isinstance(items, list | tuple | range | set | frozenset | dict | MappingView):
+        for item in items:
+            yield item
+    else:
+        # Any other iterable may block, and may need the same thread throughout, as a database cursor does.
+        thread = ThreadPoolExecutor(1, "paceq-input")
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        try:
+            iterator = await loop.run_in_executor(thread, context.run, partial(iter, items))
+            step = partial(next, iterator, _END)
+            while (item := await loop.run_in_executor(thread, context.run, step)) is not _END:
+                yield item
+        finally:
+            thread.shutdown(wait=False)

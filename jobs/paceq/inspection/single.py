@@ -22,6 +22,9 @@ def status(id: str, broker: Broker | None = None) -> JobStatus:
     Raises `NotFound` for an unknown id, and its subclass `Expired` once the outcome is no longer kept.
     """
     broker, id = broker or current_broker(), checked_id(id)
+    if stand_in := broker.stand_in:
+        found: JobStatus = stand_in.job_status(id)
+        return found
     view, outcomes = views.job(broker.store, id)
     if outcomes:
         return _finished(broker, id, outcomes[0])

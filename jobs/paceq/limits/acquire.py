@@ -156,9 +156,33 @@ class Acquisition:
             self._acquirer.post(Event.AGAIN, request)
 
         request.used = True
+        self._hold()
+
+    def _hold(self) -> None:
+        """Let `Limit.settle` find this use, until the block ends."""
         self._outer = held.get()
         held.set({**self._outer, self._limit.name: self})
 
     def _leave(self) -> None:
         self._acquirer.post(Event.LEAVE, self._request)
         self._in_use.release()
+
+
+class InlineAcquisition(Acquisition):
+    """A use of a limit inside `paceq.testing.inline()`, which is admitted at once and spends nothing."""
+
+    def __init__(self, limit: LimitSpec) -> None:
+        self._limit = limit
+
+    def settle(self, cost: float) -> None:
+        check_cost(cost, self._limit.name)
+
+    def __enter__(self) -> Self:
+        self._hold()
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    def _leave(self) -> None:
+        """There is no slot to give back."""

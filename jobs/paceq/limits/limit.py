@@ -68,12 +68,17 @@ class Limit(DeclaredLimit):
         >>> with calls.acquire(timeout=5):  # or `async with`
         ...     call_the_service()
         """
-        from paceq.limits.acquire import Acquisition  # It is loaded on first use, to keep start-up quick.
+        from paceq.limits.acquire import (  # It is loaded on first use, to keep start-up quick.
+            Acquisition,
+            InlineAcquisition,
+        )
 
         if self.spec.keyed and key is None:
             raise InvalidInput(f"limit {self.name!r} has a budget for each key; say which, with acquire(key=...)")
         self._check_takes_key(key)
         seconds, text, cost = parse_timeout(timeout), _text_of(key), check_cost(cost, self.name)
+        if self.broker.stand_in:
+            return InlineAcquisition(self.spec)
         return Acquisition(self.spec, self.broker.store, seconds, text, cost)
 
     def settle(self, cost: float) -> None:
@@ -111,21 +116,26 @@ class Limit(DeclaredLimit):
             raise InvalidInput("nothing to set; give a rate, a burst or a concurrency")
         if self._has_numbers:
             self._check_takes_key(key)
-        self.broker.store.control_limit(self.name, _text_of(key), numbers=numbers)
+        self._control(key, numbers=numbers)
 
     def reset(self, *, key: Any = None) -> None:
         """Undo `set`, and go back to the numbers in the code."""
-        self.broker.store.control_limit(self.name, _text_of(key), reset=True)
+        self._control(key, reset=True)
 
     def pause(self, *, key: Any = None) -> None:
         """Start nothing more under this limit, or under one of its keys, until `resume`. Running jobs go on."""
         if self._has_numbers:
             self._check_takes_key(key)
-        self.broker.store.control_limit(self.name, _text_of(key), paused=True)
+        self._control(key, paused=True)
 
     def resume(self, *, key: Any = None) -> None:
         """Undo `pause`."""
-        self.broker.store.control_limit(self.name, _text_of(key), paused=False)
+        self._control(key, paused=False)
+
+    def _control(self, key: Any, **change: Any) -> None:
+        text = _text_of(key)
+        if not self.broker.stand_in:  # Inside `paceq.testing.inline()`, no limit holds anything back.
+            self.broker.store.control_limit(self.name, text, **change)
 
     def _check_takes_key(self, key: Any) -> None:
         if key is not None and not self.spec.keyed:

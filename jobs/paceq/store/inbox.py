@@ -21,6 +21,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from paceq.context import INTERRUPTIBLE, running
@@ -40,9 +41,9 @@ _ASK_SENTINELS = 1.0  # The least seconds between two questions to the Sentinels
 class Inbox:
     """One process's wake-ups from one namespace. Its thread runs only while something listens, and a little longer."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection | None) -> None:
         self.pid = os.getpid()  # The process in which the thread runs.
-        self._connection = connection
+        self._connection = connection  # With None there is no thread, and only `wake` wakes a listener.
         self._name = secrets.token_hex(8)  # It names the list in Redis, and begins every address.
         self._lock = threading.Lock()  # It guards the next four fields.
         self._listeners: dict[str, list[Callable[[], object]]] = {}  # By topic, what to call at a wake-up.
@@ -59,9 +60,9 @@ class Inbox:
             self._listeners.setdefault(topic, []).append(wake)
             self._serials[topic] = str(next(self._counter))
             self._results.pop(topic, None)
-            if not self._receiving:
+            if self._connection and not self._receiving:
                 self._receiving = True
-                threading.Thread(target=self._receive, name="paceq-inbox", daemon=True).start()
+                threading.Thread(target=self._receive, args=[self._connection], name="paceq-inbox", daemon=True).start()
         try:
             yield f"{self._name} {topic}"
         finally:
@@ -117,13 +118,13 @@ class Inbox:
                     self._results[topic] = result
         return topic
 
-    def _pop(self, sockets: Sockets) -> Any:
+    def _pop(self, prefix: str, sockets: Sockets) -> Any:
         """Block on the list. Return its key and the wake-ups, or None if none came."""
         # Every worker and collector has this thread, so it is also what keeps them on the master that Sentinels name.
         if time.monotonic() - self._asked_sentinels > _ASK_SENTINELS:
             topology.ask_sentinels(sockets.master().connection_pool)
             self._asked_sentinels = time.monotonic()
-        key = f"{self._connection.prefix}inbox:{self._name}"
+        key = f"{prefix}inbox:{self._name}"
         try:
             return sockets.execute(("BLMPOP", _BLOCK, 1, key, "LEFT", "COUNT", 999))
         except Exception:
@@ -133,10 +134,10 @@ class Inbox:
                 self.wake(topic)
             raise
 
-    def _receive(self) -> None:
+    def _receive(self, connection: Connection) -> None:
         while True:
             try:
-                popped = self._connection.persist(self._pop, ONCE)
+                popped = connection.persist(partial(self._pop, connection.prefix), ONCE)
                 topics = set(map(self._read, popped[1])) if popped else set()
             except Exception:
                 # The store is away, or was closed under this thread. Each waiter finds that out by its own look.

@@ -8,16 +8,23 @@ import contextvars
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Literal, Self, TypeVar
+from typing import Literal, Protocol, Self, TypeVar
 
 from paceq.context import running
 from paceq.errors import WouldDeadlock
-from paceq.store.store import Store
+from paceq.store.inbox import Inbox
 
 T = TypeVar("T")
 
 under_way: set["Wait"] = set()  # The waits that running jobs are in. A wait outside a job is not listed.
 _serial = itertools.count()
+
+
+class HasInbox(Protocol):
+    """A `Store`, or what stands in for one under `paceq.testing.inline()`."""
+
+    @property
+    def inbox(self) -> Inbox: ...
 
 
 class Wait:
@@ -29,7 +36,7 @@ class Wait:
     deadlock: str | None = None  # Why the wait can never end, or None until it is refused.
     blocked_thread: threading.Thread | None = None  # The thread that is inside `block`, or None for a task.
 
-    def __init__(self, store: Store, kind: Literal["outcome", "room"], topic: str) -> None:
+    def __init__(self, store: HasInbox, kind: Literal["outcome", "room"], topic: str) -> None:
         self.store, self.kind, self.topic = store, kind, topic
 
     def __enter__(self) -> Self:

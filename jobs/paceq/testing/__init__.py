@@ -1,15 +1,11 @@
 """For the tests of code that uses paceq. `paceq.testing.plugin` has pytest fixtures for a real store and worker."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
-from unittest import mock
 
 from paceq import lazy
-from paceq.broker import Broker
 from paceq.errors import InvalidInput
-from paceq.store import Store
 
 __all__ = ["inline"]
 
@@ -32,7 +28,7 @@ class inline:
         self._raise_errors = raise_errors
 
     def __enter__(self) -> None:
-        self._block = _inline(self._raise_errors)
+        self._block = lazy.load("inline_block")(self._raise_errors)
         self._block.__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -45,24 +41,5 @@ class inline:
                 f"inline() decorates only sync functions; in {test.__name__}, use `with paceq.testing.inline():`, "
                 "or self.enterContext(paceq.testing.inline()) in setUp"
             )
-        return _inline(self._raise_errors)(test)
-
-
-@contextmanager
-def _inline(raise_errors: bool) -> Iterator[None]:
-    with ExitStack() as stack, lazy.load("Inline")(raise_errors) as session:
-        stack.enter_context(redirect(session.store_of))
-        for target, replacement in session.replacements().items():
-            stack.enter_context(mock.patch(target, replacement))
-        yield
-
-
-@contextmanager
-def redirect(store_of: Callable[[Broker], Store]) -> Iterator[None]:
-    """Point every broker elsewhere. Actors keep their broker and middleware, and none can reach its real store."""
-
-    def remember(broker: Broker, store: Store) -> None:
-        vars(broker)["store"] = store
-
-    with mock.patch.object(Broker, "store", property(store_of, remember), create=True):
-        yield
+        wrapped: F = lazy.load("inline_block")(self._raise_errors)(test)
+        return wrapped

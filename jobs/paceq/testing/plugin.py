@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 
 import paceq
-from paceq.broker import current_broker
+from paceq.broker import current_broker, redirect
 from paceq.store import Store
 from paceq.store.local.server import open_local
-from paceq.testing import inline, redirect
+from paceq.testing import inline
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def paceq_url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
 def paceq_broker(paceq_url: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[paceq.Broker]:
     """The global broker, with an empty private store, which processes that the test starts inherit. No job runs."""
     store = Store(paceq_url, f"test-{secrets.token_hex(4)}")
-    broker = current_broker()  # first, so that it does not keep this test's namespace
+    broker = current_broker()  # It is made before the variables are set, or it would keep this test's namespace.
     monkeypatch.setenv("PACEQ_URL", paceq_url)
     monkeypatch.setenv("PACEQ_NAMESPACE", store.namespace)
     with redirect(lambda _: store), closing(broker):

@@ -45,7 +45,8 @@ def after_value(attempt: Attempt, value: Any) -> Ending:
     try:
         if plan.stores:
             data = values.encode(value) if plan.is_paceq_job else messages.encode_result(value, plan.header is not None)
-            if data and len(data) > ALWAYS_FITS:  # The size is checked now, so that the hooks see the failure.
+            # The size is checked now, so that the hooks see the failure.
+            if data and len(data) > ALWAYS_FITS and not plan.broker.stand_in:
                 plan.broker.store.check_size(len(data))
     except EncodeError as error:
         return after_error(attempt, error)

@@ -163,9 +163,9 @@ def _job_for(fn: Callable[..., Any], setup: Any) -> Iterator[tuple[Actor[Any, An
         yield fn, fn.broker
         return
     broker, chosen = Broker(), dramatiq.broker.global_broker
-    own = broker.store
+    own = broker.own_store
     if isinstance(chosen, Broker):
-        broker.store = chosen.store
+        broker.own_store = chosen.own_store
         for middleware in chosen.middleware:  # The application's own, such as tracing, applies here too.
             if not isinstance(middleware, tuple(map(type, broker.middleware))):
                 broker.add_middleware(middleware)

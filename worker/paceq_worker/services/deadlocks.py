@@ -87,7 +87,9 @@ class Deadlocks(threading.Thread):
             if all(wait in earlier and self._is_ours(wait.store) for wait in some)
         }
 
-    def _is_ours(self, store: Store) -> bool:
+    def _is_ours(self, store: object) -> bool:
+        if not isinstance(store, Store):  # The wait is inside `paceq.testing.inline()`.
+            return False
         return (store.location, store.namespace) == (self._store.location, self._store.namespace)
 
     def _behind_the_loop(self, own: dict[Attempt, list[Wait]]) -> list[Waiter]:

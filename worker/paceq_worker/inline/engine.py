@@ -1,0 +1,254 @@
+"""The engine of one broker inside `inline()`. It runs what it is sent, and keeps the outcomes in two dicts.
+
+There are no queues, limits or timers. A job has run by the time `send` returns, with two exceptions:
+
+- What an async job sends with the sync `send` runs when that job ends or awaits the result, since the event loop
+  cannot wait for itself.
+- What a job sends to itself with a delay stays delayed, since a job that schedules its own next run would never end.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import current_thread
+from typing import Any
+
+import msgspec
+from dramatiq.asyncio import get_event_loop_thread
+
+from paceq import values
+from paceq.batches.definition import BatchDefinition
+from paceq.broker import Broker
+from paceq.context import running
+from paceq.engine import needs_real_store
+from paceq.errors import InvalidInput, NotFound, PaceqError, WouldDeadlock
+from paceq.inspection.ids import split_item_id
+from paceq.inspection.model import BatchStatus, JobProgress, JobStatus
+from paceq.result_backend import missing, value_of
+from paceq.store.connection.patience import Patience
+from paceq.store.inbox import Inbox
+from paceq.store.records import Action, Entry, Finished, NewBatch, Origin, Page, Progress, Result, Send
+from paceq_worker.execution.attempt import Ending
+from paceq_worker.inline.runner import InlineRunner
+
+_decode = msgspec.msgpack.decode
+
+
+@dataclass
+class _Job:
+    send: Send
+    entry: Entry
+    is_delayed: bool = False  # Whether it was left to wait, because it is its sender's own next run.
+    outcome: Finished | None = None  # None until it has run.
+
+
+@dataclass
+class _Batch:
+    record: NewBatch
+    created: float = field(default_factory=time.time)  # A Unix time.
+    ended: float | None = None  # The Unix time at which it was sealed, or None if it has not been.
+    abandoned: bool = False  # Whether its last submit raised.
+    outcomes: list[Finished] = field(default_factory=list)  # By index.
+
+    def progress(self) -> Progress:
+        total, failed = len(self.outcomes), sum(each.result.error is not None for each in self.outcomes)
+        progress = Progress(self.record.actor, total, total - failed, failed, 0, 0, 0, abandoned=self.abandoned)
+        progress.sealed = progress.ended = self.ended is not None
+        return progress
+
+    def refuse(self, other: str) -> InvalidInput:
+        name = self.record.name
+        return InvalidInput(f"batch {name!r} exists with {other}; choose another name, or delete it first")
+
+
+class InlineEngine:
+    """A `StandIn`. `paceq/engine.py` says what each public method does."""
+
+    def __init__(self, broker: Broker, runner: InlineRunner) -> None:
+        self.namespace, self.inbox = broker.own_store.namespace, Inbox(None)
+        self._broker, self._runner = broker, runner
+        self._jobs: dict[str, _Job] = {}  # By id.
+        self._batches: dict[str, _Batch] = {}  # By name.
+        self._unique: dict[str | None, _Job] = {}  # The last job that was sent with each `unique` key.
+        self._sent_on_loop: deque[_Job] = deque()  # Those that async jobs sent, and that have yet to run.
+
+    # Single jobs
+
+    def send(self, send: Send, entry: bytes, address: str | None = None) -> str:
+        job = self._unique.get(send.unique)
+        if job is None or job.outcome or job.entry.id == send.sender:  # No job is the twin of what it sends itself.
+            job = _Job(send, _decode(entry, type=Entry))
+            self._jobs[job.entry.id] = job
+            if send.unique:
+                self._unique[send.unique] = job
+        elif not job.is_delayed:
+            return job.entry.id
+
+        sender = running.get()
+        job.is_delayed = bool(send.delay and sender and sender.message.actor_name == send.route.actor)
+        if job.is_delayed:
+            return job.entry.id
+        if _is_on_loop():
+            self._sent_on_loop.append(job)
+        else:
+            self._run(job)
+        return job.entry.id
+
+    def _run(self, job: _Job) -> None:
+        route = job.send.route
+        try:
+            ending = self._runner.run(self._broker, route, job.entry, None)
+        except BaseException:  # It will never have an outcome, so nothing may wait for it or take it for a twin.
+            self.control_jobs("delete", [job.entry.id])
+            raise
+        origin = Origin(route.queue, route.actor, time.time())
+        job.outcome = Finished(0, job.entry, _decode(ending.record, type=Result), origin)
+        self.inbox.wake(job.entry.id)
+        self._follow(ending, job.outcome.result)
+
+    def _follow(self, ending: Ending, result: Result) -> None:
+        """Run what comes after a job whose outcome has been kept, such as the next step of its pipeline."""
+        self._run_those_sent_on_loop()
+        for send, entry in ending.sends:
+            self.send(send, entry)
+        if result.error and self._runner.raise_errors:
+            raise ending.error or PaceqError(str(result.error))
+
+    def _run_those_sent_on_loop(self) -> None:
+        while True:
+            try:
+                job = self._sent_on_loop.popleft()
+            except IndexError:  # Another thread may take the last one, so this is not tested beforehand.
+                return
+            self._run(job)
+
+    def job_result(self, job_id: str, address: str | None, patience: Patience) -> tuple[Finished | None, bool]:
+        if not (job := self._jobs.get(job_id)):
+            return None, False
+        if address and not job.outcome:  # The caller is about to wait for it.
+            if _is_on_loop():
+                raise WouldDeadlock("this wait blocks the event loop; in an async job, await `aresult`")
+            self._run_those_sent_on_loop()
+        outcome = job.outcome
+        return outcome, outcome is None
+
+    def entry(self, job_id: str) -> Entry | None:
+        return job.entry if (job := self._jobs.get(job_id)) else None
+
+    def control_jobs(self, action: Action, ids: Sequence[str]) -> tuple[int, int]:
+        jobs = [self._jobs[id] for id in ids if id in self._jobs]
+        if action == "delete":
+            for job in jobs:
+                del self._jobs[job.entry.id]
+                if self._unique.get(job.send.unique) is job:
+                    del self._unique[job.send.unique]
+            return len(jobs), len(jobs)
+        if action == "retry" or not all(job.outcome for job in jobs):
+            raise needs_real_store()
+        return len(jobs), 0  # There is nothing to cancel in a job that has ended.
+
+    # Batches
+
+    @contextmanager
+    def filling(self, batch: BatchDefinition) -> Iterator[None]:
+        kept = self._batches.setdefault(batch.name, _Batch(batch.record))
+        if kept.record.identity != batch.record.identity:
+            raise kept.refuse("another job or other params")
+        kept.abandoned = False
+        try:
+            yield
+        except BaseException:
+            kept.abandoned = not kept.ended
+            raise
+
+    def run_item(self, batch: BatchDefinition, index: int, item: Any) -> Finished:
+        encoded = batch.encode(index, item)
+        kept = _Batch(batch.record) if batch.record.streamed else self._find(batch.name)
+        if index < len(kept.outcomes):
+            if values.canonical(kept.outcomes[index].entry.payload) != values.canonical(encoded.payload):
+                raise kept.refuse("other items")
+            return kept.outcomes[index]
+        if kept.ended:
+            raise kept.refuse("other items")
+
+        entry = _decode(encoded.entry, type=Entry)
+        if encoded.rejection:  # The item could not be encoded, so it fails without running.
+            kept.outcomes.append(outcome := Finished(0, entry, _decode(encoded.rejection, type=Result)))
+            return outcome
+        ending = self._runner.run(self._broker, batch.route, entry, batch.header)
+        kept.outcomes.append(outcome := Finished(0, entry, _decode(ending.record, type=Result)))
+        self._follow(ending, outcome.result)
+        return outcome
+
+    def seal(self, batch: BatchDefinition, total: int) -> None:
+        kept = self._find(batch.name)
+        if total < len(kept.outcomes):
+            kept.abandoned = not kept.ended
+            raise kept.refuse("other items")
+        if not kept.ended:
+            kept.ended = time.time()
+            if batch.record.on_done:
+                self.send(batch.record.on_done, batch.blobs[1])
+
+    def read_batch(
+        self,
+        name: str,
+        start: int,
+        count: int,
+        address: str | None,
+        patience: Patience,
+        *,
+        failed_only: bool = False,
+        skip_pending: bool = False,
+    ) -> tuple[Page, list[Finished]]:
+        kept = self._find(name)
+        found = kept.outcomes[start : start + count]
+        page = Page(kept.progress(), start + len(found))
+        return page, [each for each in found if each.result.error or not failed_only]
+
+    def control_batch(self, action: Action, name: str) -> int:
+        self._find(name)
+        if action == "retry":
+            raise needs_real_store()
+        if action == "delete":
+            del self._batches[name]
+        return 0
+
+    def _find(self, name: str) -> _Batch:
+        if name not in self._batches:
+            raise NotFound(f"no batch has the id {name!r}")
+        return self._batches[name]
+
+    # Statuses
+
+    def job_status(self, job_id: str) -> JobStatus:
+        if job := self._jobs.get(job_id):
+            actor, queue, outcome = job.send.route.actor, job.send.route.queue, job.outcome
+        else:
+            name, index = split_item_id(job_id) or ("", 0)
+            if not (kept := self._batches.get(name)) or index >= len(kept.outcomes):
+                raise missing(job_id, self.namespace)
+            actor, queue, outcome = kept.record.actor, kept.record.queue, kept.outcomes[index]
+        if outcome:
+            result, ended = outcome.result, outcome.origin.ended if outcome.origin else None
+            value = value_of(result.value, result.error, self._broker.signature_of(actor))
+            return JobStatus(job_id, actor, queue, result.state, result.attempts, value, result.error, ended=ended)
+        if attempt := self._runner.active.get(job_id):
+            progress = JobProgress(*attempt.progress) if attempt.progress else None
+            return JobStatus(job_id, actor, queue, "running", attempt.number, progress=progress)
+        return JobStatus(job_id, actor, queue, "delayed")
+
+    def batch_status(self, name: str) -> BatchStatus:
+        kept = self._find(name)
+        record, now = kept.record, kept.progress()
+        state: Any = "incomplete" if kept.abandoned else "running"
+        if kept.ended:
+            state = "failed" if now.failed else "succeeded"
+        counts, times = (now.total, now.succeeded, now.failed, now.cancelled), (kept.created, kept.ended)
+        return BatchStatus(name, record.actor, record.queue, state, *counts, now.sealed, False, *times, None, None)
+
+
+def _is_on_loop() -> bool:
+    return current_thread() is get_event_loop_thread()
