@@ -16,7 +16,8 @@ from paceq_worker.runs.code.fingerprint import Fingerprint, digest_of_file
 from paceq_worker.runs.loop import new_queue
 from paceq_worker.runs.queued import Queued
 from paceq_worker.runs.setup import DEFAULT_SLOTS
-from paceq_worker.supervisor.parent import Settings, Supervisor
+from paceq_worker.supervisor.channel import Settings
+from paceq_worker.supervisor.parent import Supervisor
 from paceq_worker.targets import load_job_with_files
 
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".pl", ".php", ".R", ".awk", ".jq", ".sql")

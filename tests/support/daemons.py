@@ -8,7 +8,8 @@ import pytest
 
 import paceq
 import troubles
-from paceq_worker.supervisor.parent import Settings, Supervisor
+from paceq_worker.supervisor.channel import Settings
+from paceq_worker.supervisor.parent import Supervisor
 from servers import wait_until
 
 ACT, ACT_ASYNC = f"{troubles.__file__}:act", f"{troubles.__file__}:act_async"

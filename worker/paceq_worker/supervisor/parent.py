@@ -37,8 +37,6 @@ from paceq_worker.supervisor.messages import (
 from paceq_worker.supervisor.process import Address, Process
 from paceq_worker.targets import ImportFailed
 
-__all__ = ["Settings", "Supervisor"]
-
 log = logging.getLogger("paceq.worker")
 
 _TICK = 0.25  # Seconds between checks of the children.
