@@ -37,8 +37,8 @@ from paceq_worker.supervisor.messages import (
     LeaseClosed,
     LeaseOpened,
     Leaving,
-    Release,
-    Renew,
+    ReleaseLease,
+    RenewLeases,
     Retire,
     Stop,
 )
@@ -61,7 +61,7 @@ class Child:
         # True if the user's code changed `_surroundings`, so that the same URL may mean another store to the
         # supervisor.
         self._has_moved = False
-        self._relay_requests: SimpleQueue[Renew | Release] = SimpleQueue()
+        self._relay_requests: SimpleQueue[RenewLeases | ReleaseLease] = SimpleQueue()
 
     def run(self) -> None:
         boot = next(iter(self._channel), None)
@@ -136,7 +136,7 @@ class Child:
         while True:
             request = self._relay_requests.get()
             try:
-                if isinstance(request, Renew):
+                if isinstance(request, RenewLeases):
                     store.renew(request.leases)
                 else:
                     store.release(request.lease, request.cause)
@@ -164,7 +164,7 @@ class Child:
     def _listen(self, boot: Boot) -> None:
         for message in self._channel:
             match message:
-                case Renew() | Release():
+                case RenewLeases() | ReleaseLease():
                     self._relay_requests.put(message)
                 case Stop() | Retire() if boot.fork:
                     os.kill(os.getpid(), signal.SIGTERM)

@@ -21,7 +21,7 @@ from paceq.store import Store
 from paceq.store.constants import RENEWAL
 from paceq.store.records import Cause
 from paceq_worker.supervisor.channel import Settings
-from paceq_worker.supervisor.messages import Done, Failed, Gone, Message, Release, Renew
+from paceq_worker.supervisor.messages import Done, Failed, Gone, Message, ReleaseLease, RenewLeases
 from paceq_worker.supervisor.process import Address, Process
 
 log = logging.getLogger("paceq.worker")
@@ -85,16 +85,16 @@ class _Relay:
         self._start_at = 0.0  # The monotonic time before which no new relay is started.
 
     def renew(self, leases: list[str]) -> None:
-        self._ask(Renew(leases))
+        self._ask(RenewLeases(leases))
 
     def release(self, lease: str, cause: Cause) -> None:
-        self._ask(Release(lease, cause))
+        self._ask(ReleaseLease(lease, cause))
 
     def close(self) -> None:
         if self._process:
             self._process.kill("stopped")
 
-    def _ask(self, request: Renew | Release) -> None:
+    def _ask(self, request: RenewLeases | ReleaseLease) -> None:
         """Send a request and wait for its answer, first starting a relay if there is none."""
         if not self._process and time.monotonic() > self._start_at:
             self._process = Process(self._settings, lambda _, reply: self._replies.put(reply), is_relay=True)

@@ -24,7 +24,7 @@ class Boot(NamedTuple):
     environ: dict[str, str]  # The supervisor's environment, which may have changed since the child was started.
     lease: str  # The id under which the child holds its jobs.
     fork: str | None  # A middleware's `module:function` to run in place of jobs, or None.
-    is_relay: bool  # The child runs no jobs, and only obeys `Renew` and `Release`. See `lease_renewer.py`.
+    is_relay: bool  # The child runs no jobs, and only obeys `RenewLeases` and `ReleaseLease`. See `lease_renewer.py`.
 
 
 class Retire(NamedTuple):
@@ -89,13 +89,13 @@ class Gone(NamedTuple):
 # Between the supervisor and a lease relay, which answers each request with `Done`.
 
 
-class Renew(NamedTuple):
+class RenewLeases(NamedTuple):
     """Call `Store.renew` for these leases."""
 
     leases: list[str]
 
 
-class Release(NamedTuple):
+class ReleaseLease(NamedTuple):
     """Call `Store.release` for this lease."""
 
     lease: str
@@ -108,6 +108,6 @@ class Done(NamedTuple):
     error: str | None  # The message of the `StoreError` that it raised, or None if it succeeded.
 
 
-ToChild = Boot | Retire | Stop | Renew | Release
+ToChild = Boot | Retire | Stop | RenewLeases | ReleaseLease
 ToSupervisor = LeaseOpened | LeaseClosed | Ready | Failed | JobsSent | Leaving | Closing | Gone | Done
 Message = ToChild | ToSupervisor
