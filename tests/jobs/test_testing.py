@@ -184,6 +184,21 @@ def test_inline_accepts_what_steers_a_fleet_and_refuses_what_needs_one():
         large.broker.close()
 
 
+def test_inline_refuses_a_submit_that_would_block_the_loop_which_its_items_need():
+    @paceq.job
+    async def child(number):
+        return number
+
+    @paceq.job(max_retries=0)
+    async def parent(blocks):
+        return (child.submit([1]) if blocks else await child.asubmit([1])).id
+
+    with paceq.testing.inline():
+        assert list(paceq.Batch(paceq.result(parent.send(False))).values()) == [1]
+        with pytest.raises(paceq.JobFailed, match=r"WouldDeadlock.*asubmit"):
+            paceq.result(parent.send(True))
+
+
 def test_inline_runs_in_the_caller_and_waits_for_nothing():
     @paceq.job(rate="1/day")
     def where(_):

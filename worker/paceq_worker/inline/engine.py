@@ -7,6 +7,7 @@ There are no queues, limits or timers. A job has run by the time `send` returns,
 - What a job sends to itself with a delay stays delayed, since a job that schedules its own next run would never end.
 """
 
+import inspect
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -164,6 +165,8 @@ class InlineEngine:
             raise
 
     def run_item(self, batch: BatchDefinition, index: int, item: Any) -> Finished:
+        if _is_on_loop() and inspect.iscoroutinefunction(batch.policy.actor.fn):
+            raise WouldDeadlock("inline() cannot run async items while `submit` blocks the loop; await `asubmit`")
         encoded = batch.encode(index, item)
         kept = _Batch(batch.record) if batch.record.streamed else self._find(batch.name)
         if index < len(kept.outcomes):
