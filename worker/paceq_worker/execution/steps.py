@@ -66,6 +66,8 @@ async def run(attempt: Attempt, host: Host, thread: int | None) -> None:
         decode(attempt)
         if attempt.plan.setup is not None:
             await set_up(attempt, host, thread)
+        if not attempt.stopping:  # Otherwise the watchdog may own it by now.
+            attempt.state = "ready"
         earliest, latest = attempt.claim.window(attempt.position)
         if earliest:
             await wait_for_permit(earliest, thread)
@@ -164,8 +166,6 @@ async def wait_for_permit(earliest: float, thread: int | None) -> None:
 def run_hooks(attempt: Attempt, host: Host, earliest: float, latest: float) -> Arguments:
     """Make this the current job, call the hooks before its function, and return the arguments to call it with."""
     plan = attempt.plan
-    if not attempt.stopping:  # Otherwise the watchdog may own it by now.
-        attempt.state = "ready"
     running.set(JobContext(attempt))
     variables.copy_decimal_settings()
     # Middleware is not told of a job that is already known not to start.
