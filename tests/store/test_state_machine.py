@@ -20,7 +20,7 @@ from driver import Driver, entry, route
 from leaks import assert_no_leaks
 from paceq.outcome import Error
 from paceq.store import Store, pack
-from paceq.store.records import LimitSpec, Numbers, Report, Result, Route, Send
+from paceq.store.records import BatchPosition, LimitSpec, Numbers, Report, Result, Route, Send
 from servers import Server
 
 PERIOD = 60  # long, as an idle bucket's TTL runs on the real clock
@@ -101,7 +101,7 @@ class Job:
 class Batch:
     name: str
     route: Route
-    place: dict
+    position: BatchPosition
     max_failures: int | None
     jobs: list = field(default_factory=list)
     sealed: bool = False
@@ -262,7 +262,7 @@ class Machine(RuleBasedStateMachine):
     # Producers
 
     def add(self, job):
-        self.jobs[job.batch and job.batch.place["id"], job.id] = job
+        self.jobs[job.batch and job.batch.position.id, job.id] = job
         self.excuse_costly()
         return job
 
@@ -300,8 +300,8 @@ class Machine(RuleBasedStateMachine):
     def submit(self, route, chunk, most, seal):
         name = f"name{len(self.live_batches())}"  # that of a deleted one, at times
         if all(batch.name != name for batch in self.live_batches()):
-            place = self.driver.open(name, route, FOLLOW_UP if seal else None, max_failures=most)
-            self.batches.append(Batch(name, route, place, most, calls_back=seal))
+            position = self.driver.open(name, route, FOLLOW_UP if seal else None, max_failures=most)
+            self.batches.append(Batch(name, route, position, most, calls_back=seal))
             self.append(-1, chunk, seal)
 
     def live_batches(self):
@@ -317,9 +317,9 @@ class Machine(RuleBasedStateMachine):
         jobs = [self.add(Job(str(i), batch.route, *item, batch)) for i, item in enumerate(chunk, len(batch.jobs))]
         batch.jobs += jobs
         for _ in range(2):
-            place = self.driver.append(batch.place, batch.route, [(job.keys, job.costs) for job in jobs])
-        batch.place, batch.sealed = place, seal
-        self.store.report_batch(place, "sealed" if seal else "alive")
+            position = self.driver.append(batch.position, batch.route, [(job.keys, job.costs) for job in jobs])
+        batch.position, batch.sealed = position, seal
+        self.store.report_batch(position, "sealed" if seal else "alive")
 
     # Workers
 
@@ -473,7 +473,7 @@ class Machine(RuleBasedStateMachine):
             batch.cancelled, batch.deleted = True, action == "delete"
             for job in batch.jobs:
                 job.cancelled, job.deleted = True, batch.deleted
-            self.check_told(batch.jobs, batch.place["id"])
+            self.check_told(batch.jobs, batch.position.id)
 
     @precondition(live_batches)
     @rule(which=picks)

@@ -68,7 +68,7 @@ class Request:
 
 
 class Acquirer:
-    """A process's requests to one store. It is its lease's `Holder`, so the lease's thread calls its methods."""
+    """A process's requests to one store. It is a `LeaseHolder`, so its lease's thread calls its methods."""
 
     def __init__(self, store: Store) -> None:
         self.store = store

@@ -25,7 +25,7 @@ from paceq.store.records import (
 )
 
 
-class FullArgs(ScriptArgs, kw_only=True):
+class MayBeFullArgs(ScriptArgs, kw_only=True):
     """The arguments of a script that has a second form for a server that is out of memory: see memory.lua."""
 
     full: bool = False  # Whether the server has just refused the plain form.
@@ -41,7 +41,7 @@ class Sender(Struct, omit_defaults=True):
     batch: str | None = None  # Its batch's name, if it is an item.
 
 
-class SendArgs(FullArgs):
+class SendArgs(MayBeFullArgs):
     send: Send  # Where the job goes. Its entry is the blob.
     address: str | None = None  # This is woken when a full backlog has room.
     sender: Sender | None = None  # With `full`, the job to which the memory is charged.
@@ -93,10 +93,8 @@ class BatchOpenArgs(ScriptArgs):
     batch: NewBatch  # The batch. Its header is the first blob, and the entry of any `on_done` the second.
 
 
-class BatchAppendArgs(FullArgs):
-    """The first three fields are those of a `BatchPosition`."""
-
-    id: str
+class BatchAppendArgs(MayBeFullArgs):
+    id: str  # This and the next two fields are the producer's `BatchPosition`.
     writer: str
     offset: int
     route: Route  # The route of all the chunk's items.
@@ -106,9 +104,7 @@ class BatchAppendArgs(FullArgs):
 
 
 class BatchReportArgs(ScriptArgs):
-    """The first three fields are those of a `BatchPosition`."""
-
-    id: str
+    id: str  # This and the next two fields are the producer's `BatchPosition`.
     writer: str
     offset: int
     news: News  # What the producer has to say.
@@ -143,7 +139,7 @@ class BatchChanged(Struct):
 # Workers
 
 
-class ExchangeArgs(FullArgs):
+class ExchangeArgs(MayBeFullArgs):
     """What a process tells the store in one exchange. lease.py says how exchanges work."""
 
     lease: str  # The lease's id.

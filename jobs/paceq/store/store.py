@@ -80,7 +80,7 @@ class Store:
         assert self._inbox
         return self._inbox
 
-    def _call_even_if_full(self, name: str, args: arguments.FullArgs, *rest: Any) -> tuple[Any, list[Any]]:
+    def _call_even_if_full(self, name: str, args: arguments.MayBeFullArgs, *rest: Any) -> tuple[Any, list[Any]]:
         """Call a script. If the server is out of memory, let the script decide what it still takes: see memory.lua."""
         with suppress(StoreFull):
             return self.connection.call(name, args, *rest)
