@@ -94,3 +94,13 @@ def test_the_readme_command_runs(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     subprocess.run([sys.executable, "-m", "paceq_cli", *command.split()[1:]], cwd=tmp_path, check=True)
     assert "50.45" in (tmp_path / "located.csv").read_text().splitlines()[1]
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_guide_a_newcomer_exist(page):
+    files = [
+        path.as_posix() for top in ("jobs", "worker", "cli", "tests") for path in (ROOT / top).rglob("*") if path.suffix
+    ]
+    named = re.findall(r"`([\w/]+/\w+\.(?:py|lua))`", (ROOT / page).read_text())
+    assert len(named) > 5
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
