@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from paceq_cli.common import Exit
+from paceq_worker.supervisor.imports import lasting_imports
 
 # Each command's `module:function` in `commands/`, in the order of `--help`. A command is imported only when it is used,
 # since start-up time matters.
@@ -58,7 +59,8 @@ class _Commands(click.Group):
             from paceq_worker.supervisor.process import head_start
 
             ctx.with_resource(head_start())
-        return super().resolve_command(ctx, args)
+        with lasting_imports():
+            return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""The program that a supervisor starts: `python -m paceq_worker.supervisor.child CHANNEL MEMORY`.
+"""What a child does. A supervisor starts it as `python -m paceq_worker.supervisor CHANNEL MEMORY`.
 
 The arguments are the descriptors of its socket and of its shared memory. It waits for `Boot`, imports the user's code,
 and then does one of three things on its main thread: it runs jobs, runs a middleware's fork, or serves as a lease
@@ -209,7 +209,3 @@ def main() -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(status)
-
-
-if __name__ == "__main__":
-    main()

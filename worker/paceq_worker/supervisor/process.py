@@ -55,7 +55,7 @@ class _IdleChild:
             descriptors = theirs.fileno(), memory.fileno()
             self.popen = subprocess.Popen(
                 # Without -P, a queue.py in the working directory would hide the standard library's.
-                [sys.executable, "-P", "-m", "paceq_worker.supervisor.child", *map(str, descriptors)],
+                [sys.executable, "-P", "-m", "paceq_worker.supervisor", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What jobs print goes to standard error, since standard output may carry results.
                 pass_fds=[*descriptors, lifeline.fileno()],

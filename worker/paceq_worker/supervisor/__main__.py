@@ -1,0 +1,8 @@
+"""The program that a supervisor starts. It loads `child.py`, and runs that."""
+
+from paceq_worker.supervisor.imports import lasting_imports
+
+with lasting_imports():
+    from paceq_worker.supervisor.child import main
+
+main()
