@@ -227,10 +227,10 @@ def test_a_newer_format_is_refused_and_left_alone(use, redis):
     use(redis.url)
     work = paceq.job(lambda item: item)
     batch = work.submit([1])
-    redis.call("HSET", "{paceq}:meta", "meta", msgspec.msgpack.encode({"format": 2}))
+    redis.call("HSET", "{paceq}:meta", "meta", msgspec.msgpack.encode({"format": 3}))
     writes = redis.call("INFO", "persistence")["rdb_changes_since_last_save"]
     for call in (lambda: work.send(1), batch.wait, batch.cancel, paceq.Worker().start):
-        with pytest.raises(StoreError, match=r"format 2.*format 1: upgrade paceq"):
+        with pytest.raises(StoreError, match=r"format 3.*format 2: upgrade paceq"):
             call()
     assert redis.call("INFO", "persistence")["rdb_changes_since_last_save"] == writes
 

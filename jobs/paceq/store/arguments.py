@@ -31,6 +31,14 @@ class MayBeFullArgs(ScriptArgs, kw_only=True):
     full: bool = False  # Whether the server has just refused the plain form.
 
 
+class FormatArgs(ScriptArgs):
+    stamp: bool  # Whether the namespace may be raised to this release's format.
+
+
+class FormatReply(Struct):
+    format: int  # The namespace's format.
+
+
 # Single jobs
 
 

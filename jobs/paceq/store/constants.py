@@ -2,8 +2,9 @@
 
 import os
 
-# The version of the layout of the stored data. A namespace that has a higher one is refused.
-FORMAT = 1
+# The newest layout of the stored data that this release reads. A namespace that has a higher one is refused.
+# formats.py says when a namespace is raised to it.
+FORMAT = 2
 
 # The oldest major version of Redis that runs the Lua.
 OLDEST_SERVER = 7

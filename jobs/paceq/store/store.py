@@ -21,6 +21,7 @@ from paceq.store.connection.size_cap import ALWAYS_FITS
 from paceq.store.connection.urls import Client
 from paceq.store.connection.wire import NoReply, ScriptArgs, pack
 from paceq.store.constants import PAGE, STEP
+from paceq.store.formats import Formats
 from paceq.store.inbox import Inbox
 from paceq.store.local.server import Access
 from paceq.store.records import (
@@ -53,6 +54,7 @@ class Store:
     def __init__(self, url: str | None = None, namespace: str | None = None, client: Client | None = None) -> None:
         self.connection = Connection(url, namespace, client)
         self.namespace = self.connection.namespace
+        self._formats = Formats(self.connection)
         self._inbox: Inbox | None = None  # None until something waits.
         self._largest_taken = ALWAYS_FITS  # The most bytes that the server is known to take in one call.
 
@@ -79,6 +81,15 @@ class Store:
                 self._inbox = fresh
         assert self._inbox
         return self._inbox
+
+    def allows_format_2(self, may_stamp: bool = True) -> bool:
+        """Whether a binary payload or a reference may be written. Ask only when there is one to write.
+
+        With `may_stamp`, this raises the namespace to format 2 unless a worker of 0.1.0 is live. A worker passes
+        `claim.route.sender_format >= 2`, so that it never locks out the producer of the job that it is running.
+        The answer is remembered for a few seconds, and a store that is away raises no error here.
+        """
+        return self._formats.allows_2(may_stamp)
 
     def _call_even_if_full(self, name: str, args: arguments.MayBeFullArgs, *rest: Any) -> tuple[Any, list[Any]]:
         """Call a script. If the server is out of memory, let the script decide what it still takes: see memory.lua."""

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from paceq.outcome import Error
+from paceq.store.constants import FORMAT
 from paceq.store.records.jobs import Route, Send, State
 from paceq.store.records.limits import LimitSpec, Permit
 
@@ -19,7 +20,7 @@ Ending = State | Literal["retry", "moved", "returned", "throttled", "released"]
 Cause = Literal["stopped", "died", "overdue"]
 
 
-class WorkerInfo(Struct, omit_defaults=True):
+class WorkerInfo(Struct):
     """The process that holds a lease."""
 
     host: str  # The name of its machine.
@@ -29,6 +30,7 @@ class WorkerInfo(Struct, omit_defaults=True):
     actors: list[str]  # The names of the jobs that it can run.
     limits: list[LimitSpec]  # The limits that its code declares.
     private: bool = False  # Whether it serves only `Limit.acquire`, from a queue that is dropped with the lease.
+    format: int = FORMAT  # The newest stored format that it reads.
 
 
 class Timing(Struct, omit_defaults=True):

@@ -22,6 +22,7 @@ class Route(Struct, omit_defaults=True):
     keep: float  # The seconds for which the outcome of a single job that did not succeed is kept.
     limits: list[LimitSpec] = []  # The limits that must all have room before the job starts.
     unresolved: bool = False  # Whether the limits are unknown, so that a worker must work them out and move the job.
+    sender_format: int = 1  # Set by the store, in a claim: the newest format that a producer of the group reads.
 
 
 class Send(Struct, omit_defaults=True):

@@ -13,7 +13,7 @@
 -- Gives nothing, or a refusal.
 
 -- luacheck: read globals batches entries groups jobs lanes memory
--- luacheck: read globals args next_blob
+-- luacheck: read globals FORMAT args next_blob
 
 local batch, problem = batches.check_writer(args.id, args.writer, args.offset)
 if not batch then return problem end
@@ -23,7 +23,9 @@ if args.full and not memory.takes_chunk(batch) then return memory.refusal() end
 for _, part in ipairs(args.parts) do
   local list = {}
   for i = 1, part.count do list[i] = next_blob() end
-  jobs.queue(lanes.open(groups.open(args.route), batch.id, part.keys), list)
+  local group = groups.open(args.route)
+  group.sender_format = FORMAT
+  jobs.queue(lanes.open(group, batch.id, part.keys), list)
   batch.total = batch.total + part.count
 end
 for _ = 1, args.rejected do

@@ -5,7 +5,7 @@
 
 -- luacheck: globals db meta records
 -- luacheck: read globals keys
--- luacheck: read globals FORMAT call each_call now
+-- luacheck: read globals call each_call now
 
 -- The records of one hash. `stored` maps ids to what was read, and `loaded` maps them to the live tables. In both,
 -- false means that there is no such record, and nil that it has not been read.
@@ -85,5 +85,5 @@ end
 each_call(function()
   -- `keys` is ready by now, because keys.lua is loaded before this file.
   db = setmetatable({}, Db)
-  meta = db.meta:get('meta') or db.meta:put({id = 'meta', format = FORMAT, seen = now, back = 0})
+  meta = db.meta:get('meta') or db.meta:put({id = 'meta', format = 1, seen = now, back = 0})
 end)

@@ -7,7 +7,7 @@
 
 -- luacheck: globals singles timers
 -- luacheck: read globals entries groups inbox jobs keys lanes leases twins
--- luacheck: read globals call db milliseconds now
+-- luacheck: read globals FORMAT call db milliseconds now
 
 -- Changes the count of an actor's unfinished jobs, and wakes the producers that wait for its backlog to shrink.
 local function count_pending(name, change)
@@ -65,7 +65,9 @@ local function retriable_outcome(id)
 end
 
 local function store(send, packed)
-  jobs.queue(lanes.open(groups.open(send.route), nil, send.keys), {packed}, false, send.delay)
+  local group = groups.open(send.route)
+  jobs.queue(lanes.open(group, nil, send.keys), {packed}, false, send.delay)
+  return group
 end
 
 -- Stores a producer's job (a `Send`). Returns its id, or that of the job which stands for it.
@@ -85,7 +87,8 @@ function singles.send(send, packed)
   end
   if done then singles.forget_outcome(entry.id) end
   if send.unique then twins.take_key(entry.id, send.unique) end
-  store(send, entry.id == given_id and packed or entries.write(entry))
+  local group = store(send, entry.id == given_id and packed or entries.write(entry))
+  group.sender_format = FORMAT
   return entry.id
 end
 
