@@ -79,6 +79,25 @@ def test_idle_middleware_acts_on_a_success_only_with_its_option(stub, kind, opti
     assert acts(values) == bool(option)
 
 
+@pytest.mark.parametrize("on_actor", [True, False])
+@pytest.mark.parametrize(
+    "options", [{}, {"max_retries": 2}, {"max_retries": None}, {"on_failure": "other"}, {"on_retry_exhausted": "other"}]
+)
+def test_idle_middleware_only_fails_a_last_attempt_unless_an_option_asks_for_more(stub, options, on_actor):
+    declare(stub, name="other")
+    actor = declare(stub, **{"max_retries": 1} | (options if on_actor else {}))
+    message = dramatiq.MessageProxy(actor.message().copy(options={"retries": 1} | ({} if on_actor else options)))
+    predicted = compat.only_fails(Retries(), actor, message.options, 1)
+    for kind in compat.IDLE_WITHOUT:
+        kind().after_process_message(stub, message, exception=ValueError())
+    assert predicted == (message.failed and all(queue.empty() for queue in stub.queues.values())) == (not options)
+
+
+def test_a_job_with_retry_when_is_always_asked(stub):
+    assert not compat.only_fails(Retries(), declare(stub, max_retries=0, retry_when=lambda *_: True), {}, 0)
+    assert not compat.only_fails(Retries(retry_when=lambda *_: True), declare(stub, name="b", max_retries=0), {}, 0)
+
+
 def test_an_inherited_hook_is_stock_and_an_override_is_not():
     class Changed(Callbacks):
         def before_ack(self, broker, message):

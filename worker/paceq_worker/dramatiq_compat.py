@@ -88,6 +88,17 @@ def would_retry(
     return most is None or retries < most
 
 
+def only_fails(middleware: Retries, actor: Actor[Any, Any], options: Mapping[str, Any], retries: int) -> bool:
+    """Whether an error now would have the middleware in `IDLE_WITHOUT` fail the message, and tell or ask nobody."""
+    own = actor.options
+    return (
+        options.get("max_retries", own.get("max_retries", middleware.max_retries)) == retries
+        and own.get("retry_when", middleware.retry_when) is None
+        and not (options.get("on_failure") or own.get("on_failure"))
+        and not (options.get("on_retry_exhausted") or own.get("on_retry_exhausted"))
+    )
+
+
 # Threads
 
 

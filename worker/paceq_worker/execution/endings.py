@@ -7,8 +7,6 @@ enqueue lands in the attempt's outbox, so the ending is read from the message an
 import asyncio
 import logging
 import time
-import traceback
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -28,11 +26,9 @@ from paceq_worker.calls import refusals
 from paceq_worker.execution.attempt import Attempt, Ending
 from paceq_worker.execution.meaning import Cancelled, interpret
 from paceq_worker.execution.message import Outbox
+from paceq_worker.execution.tracebacks import describe
 
 log = logging.getLogger("paceq.job")
-
-_WORKER_SOURCE = str(Path(__file__).parents[1])  # Frames in this folder are cut from the top of a job's traceback.
-_LONGEST_TEXT = 10_000  # The characters that are kept of an error's message, and of its traceback.
 
 
 class Declined(SkipMessage):
@@ -78,7 +74,12 @@ def after_error(attempt: Attempt, error: BaseException) -> Ending:
     counts = kind in ("ordinary", "final")
     if kind == "final":
         attempt.message.fail()
-    _emit_error(attempt, error, counts)
+    if counts and attempt.plan.hooks.would_only_fail(
+        attempt.message, attempt.plan.policy.actor, attempt.entry.attempts
+    ):
+        attempt.message.fail()
+    else:
+        _emit_error(attempt, error, counts)
 
     if counts:
         ending = _counted(attempt, error)
@@ -117,21 +118,6 @@ def moved(attempt: Attempt) -> Ending:
     if not header and (priority := attempt.message.options.get("priority")) is not None:
         route.priority = priority
     return Ending("moved", pack(msgspec.structs.replace(attempt.entry, costs=costs)), route=route, keys=keys)
-
-
-def describe(error: BaseException) -> Error:
-    """Return an exception in the form that is stored. It copes with one whose own methods raise."""
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_code.co_filename.startswith(_WORKER_SOURCE):
-        trace = trace.tb_next
-    try:
-        message, text = str(error), "".join(traceback.format_exception(type(error), error, trace, limit=-30))
-    except BaseException:
-        message, text = "(its message cannot be shown)", ""
-    name = type(error).__name__
-    if name == CANCELLED:  # The bare name is kept for jobs that paceq cancelled.
-        name = f"{type(error).__module__}.{name}"
-    return Error(*map(values.encodable, (name, message[:_LONGEST_TEXT], text[-_LONGEST_TEXT:])))
 
 
 def _explain_timeout(attempt: Attempt, error: BaseException) -> BaseException:

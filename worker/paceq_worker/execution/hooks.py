@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from dramatiq import Broker, Middleware
+from dramatiq import Actor, Broker, Middleware
 from dramatiq.middleware import (
     AgeLimit,
     Callbacks,
@@ -24,7 +24,7 @@ from dramatiq.middleware import (
 from dramatiq.results import Results
 
 from paceq.result_backend import ResultBackend
-from paceq_worker.dramatiq_compat import IDLE_WITHOUT, divert_shutdown_notice, divert_time_limit, is_stock
+from paceq_worker.dramatiq_compat import IDLE_WITHOUT, divert_shutdown_notice, divert_time_limit, is_stock, only_fails
 
 log = logging.getLogger("paceq.worker")
 
@@ -90,6 +90,17 @@ class Hooks:
         self.nack = self._named("before_nack") + self._named("after_nack")
         # If this is true, a success can take the fast path.
         self.idle_on_success = not (self.before or self.after_success or self.ack)
+        # The `Retries` middleware, if no code but Dramatiq's own hears of an error. Otherwise it is None.
+        self._stock_retries: Retries | None = None
+        if not (self.before or self.nack) and all(is_stock(hook, IDLE_WITHOUT) for hook in self.after_error):
+            self._stock_retries = next((each for each in broker.middleware if isinstance(each, Retries)), None)
+
+    def would_only_fail(self, message: Any, actor: Actor[Any, Any], retries: int) -> bool:
+        """Whether the hooks after an error would do nothing but fail the message, so that they need not be called.
+
+        `Retries` formats a traceback even when it gives up, which takes half of all the time of a small job that fails.
+        """
+        return self._stock_retries is not None and only_fails(self._stock_retries, actor, message.options, retries)
 
     def _named(self, name: str) -> list[Hook]:
         ordered = self._broker.middleware if name.startswith("before") else reversed(self._broker.middleware)
