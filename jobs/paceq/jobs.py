@@ -21,7 +21,6 @@ from paceq.batches import inline_driver
 from paceq.batches.definition import BatchOptions
 from paceq.batches.handle import Batch
 from paceq.batches.thread_driver import map_values, submit
-from paceq.batches.window import WINDOW
 from paceq.broker import Broker, current_broker, unbound_jobs
 from paceq.errors import InvalidInput
 from paceq.options import call
@@ -148,13 +147,14 @@ class Job(dramatiq.Actor[P, R]):
         self,
         items: Iterable[Any],
         *,
-        window: int = WINDOW,
+        window: int | None = None,
         return_exceptions: bool = False,
         **options: Unpack[BatchOptions],
     ) -> Iterator[R]:
         """Run the job on each item, on the fleet, and yield the values in input order.
 
-        `items` is read at most `window` items ahead, usually on a thread of its own, so it may be endless. An item that
+        `items` is read lazily, usually on a thread of its own, so it may be endless. `window` is the most items to read
+        ahead of what was yielded; by default, as many are read as keeps the fleet busy in bounded memory. An item that
         fails raises `JobFailed`; with `return_exceptions`, that exception is yielded in its place. Closing the iterator
         cancels whatever has not finished.
 
@@ -187,7 +187,7 @@ class Job(dramatiq.Actor[P, R]):
         self,
         items: Iterable[Any] | AsyncIterable[Any],
         *,
-        window: int = WINDOW,
+        window: int | None = None,
         return_exceptions: bool = False,
         **options: Unpack[BatchOptions],
     ) -> AsyncIterator[R]:

@@ -50,6 +50,28 @@ def test_a_window_gives_each_outcome_once_and_holds_no_more_than_its_size(seed, 
     assert window.reused == 34
 
 
+@pytest.mark.parametrize("can_write", [True, False])
+def test_outcomes_wait_on_disk_behind_a_slow_item(monkeypatch, tmp_path, can_write):
+    monkeypatch.setattr("paceq.batches.window.WINDOW", 10)
+    monkeypatch.setattr("paceq.batches.window.MEMORY_BYTES", 20_000)
+    window = Window(None, earlier=EveryThird(), folder=tmp_path if can_write else tmp_path / "missing")
+    given = []
+    while not window.is_full and window.read < 3000:
+        if (index := window.admit("item")) not in (None, 1):
+            window.receive([row_for(index)])
+            window.note_progress(window.admitted - 1, 1)
+        given += window.next_rows()
+        window.release()
+    assert len(window._in_memory) < 250
+    assert (window.read == 3000) == can_write, "with no disk, the window fills instead"
+    window.is_open = False
+    window.receive([row_for(1)])
+    while not window.is_done():
+        given += window.next_rows()
+    assert given == [row_for(index) for index in range(window.read)]
+    assert window._memory_bytes == window._on_disk.size == 0
+
+
 def test_a_flush_whose_reply_was_lost_can_be_repeated_after_more_items_came(broker, monkeypatch):
     echo = paceq.job(lambda number: number)
     writer, append = BatchWriter(BatchDefinition(echo, {})), broker.store.append

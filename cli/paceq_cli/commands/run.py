@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from paceq.batches.definition import BatchOptions
-from paceq.batches.window import WINDOW
 from paceq.errors import InvalidInput, PaceqError, StoreError
 from paceq.units import parse_count, parse_duration
 from paceq_cli.batch_options import batch_options
@@ -35,7 +34,7 @@ from paceq_worker.runs.setup import slots_needed
 @click.argument("input_path", metavar="[INPUT]", required=False, type=click.Path(readable=False, allow_dash=True))
 @batch_options
 @click.option("--processes", metavar="N", default="1", help="Worker processes, for CPU-bound jobs.  [default: 1]")
-@click.option("--window", metavar="N", default=str(WINDOW), help=f"Items read, not yet written.  [default: {WINDOW}]")
+@click.option("--window", metavar="N", help="Most items read and not yet written.  [default: enough for every slot]")
 @click.option("--unordered", is_flag=True, help="Write results as they finish.")
 @click.option("--resume", is_flag=True, help="Continue the last run of this job, params and input.")
 @click.option("--retry-failed", is_flag=True, help="Resume, and run the items that failed again.")
@@ -55,7 +54,7 @@ def run(
     options: BatchOptions,
     first: int | None,
     processes: str,
-    window: str,
+    window: str | None,
     unordered: bool,
     resume: bool,
     retry_failed: bool,
@@ -81,7 +80,7 @@ def run(
     began, mode = time.monotonic(), _mode(resume, retry_failed, keep_results, restart)
     process_count = parse_count(processes, "--processes")
     grace = parse_duration(shutdown_timeout, "--shutdown-timeout")
-    window_size, asked_slots = parse_count(window, "--window"), slots_needed(options)
+    window_size, asked_slots = None if window is None else parse_count(window, "--window"), slots_needed(options)
     job, input_path = _operands(job, input_path, options, builtin)
     source, shares_terminal = open_source(input_path), is_terminal(output_path)
     options["column"] = source.column

@@ -13,10 +13,10 @@ from typing import Any
 from dramatiq import Actor, Message
 
 from paceq.aio import call, keep_trying, wait
-from paceq.batches.collector import Map
 from paceq.batches.definition import BatchDefinition, BatchOptions
 from paceq.batches.handle import Batch, note_what_runs, submitted
 from paceq.batches.inputs import Items, Numbered, check_items, each_of, explain, numbered
+from paceq.batches.mapping import Map
 from paceq.batches.window import Window
 from paceq.batches.writer import BatchWriter, pauses_while_full
 from paceq.errors import PaceqError, StoreFull
@@ -40,7 +40,7 @@ async def submit(
 
 
 def map_values(
-    actor: Actor[Any, Any], items: Items, window: int, return_exceptions: bool, options: BatchOptions
+    actor: Actor[Any, Any], items: Items, window: int | None, return_exceptions: bool, options: BatchOptions
 ) -> AsyncIterator[Any]:
     """Check the arguments now, and return an iterator that starts the batch when it is first asked for a value."""
     return _values(Map(actor, items, window, return_exceptions, options), items)
@@ -52,7 +52,8 @@ async def _values(mapping: Map, items: Items) -> AsyncIterator[Any]:
     feeding = asyncio.create_task(_feed(writer, window, _admitted(items, window, moved)))
     try:
         while not window.is_done():
-            await keep_trying(lambda: wait(store, writer.name, mapping.collector.look, None), FOREVER)
+            timeout = 0 if window.has_more else None
+            await keep_trying(partial(wait, store, writer.name, mapping.collector.look, timeout), FOREVER)
             for value in mapping.next_values():
                 yield value
             window.release()

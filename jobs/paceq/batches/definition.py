@@ -121,6 +121,11 @@ class BatchDefinition:
             record.on_done.max_pending = record.on_done.unique = None  # The callback must never be refused.
             self.blobs.append(entry)
 
+    @property
+    def is_keyed(self) -> bool:
+        """Whether some limit of the job has a key."""
+        return any(spec.keyed for spec in self.route.limits)
+
     def encode(self, index: int, item: Any) -> EncodedItem:
         """Encode an item. One that would change on the way, or cannot be stored or weighed, fails alone."""
         payload, keys, rejection = None, None, None

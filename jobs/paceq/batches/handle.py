@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from paceq.batches.collector import let_gather
+from paceq.batches.pacing import let_gather
 from paceq.batches.rows import Row, rows_of
 from paceq.batches.writer import BatchWriter
 from paceq.broker import Broker, current_broker

@@ -62,10 +62,11 @@ class InlineMap:
     """One call of `map` or `amap`. An item is read and run only when its value is asked for."""
 
     def __init__(
-        self, engine: StandIn, job: Actor[Any, Any], window: int, return_exceptions: bool, options: BatchOptions
+        self, engine: StandIn, job: Actor[Any, Any], window: int | None, return_exceptions: bool, options: BatchOptions
     ) -> None:
         refuse_to_wait_in_job()
-        parse_count(window, "window")
+        if window is not None:
+            parse_count(window, "window")
         self._engine, self._batch = engine, BatchDefinition(job, options, streamed=True)
         self._return_exceptions = return_exceptions
 

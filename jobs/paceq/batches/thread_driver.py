@@ -14,10 +14,12 @@ from typing import Any
 
 from dramatiq import Actor, Message
 
-from paceq.batches.collector import Collector, Map, let_gather
+from paceq.batches.collector import Collector
 from paceq.batches.definition import BatchDefinition, BatchOptions
 from paceq.batches.handle import Batch, note_what_runs, submitted
 from paceq.batches.inputs import check_items, explain, is_tied_to_caller
+from paceq.batches.mapping import Map
+from paceq.batches.pacing import let_gather
 from paceq.batches.rows import Row
 from paceq.batches.sender import Sender
 from paceq.batches.writer import BatchWriter
@@ -42,7 +44,7 @@ def submit(
 
 
 def map_values(
-    actor: Actor[Any, Any], items: Iterable[Any], window: int, return_exceptions: bool, options: BatchOptions
+    actor: Actor[Any, Any], items: Iterable[Any], window: int | None, return_exceptions: bool, options: BatchOptions
 ) -> Iterator[Any]:
     """Check the arguments now, and return an iterator that starts the batch when it is first asked for a value."""
     return _values(Map(actor, items, window, return_exceptions, options), items, iter(items))
@@ -56,7 +58,7 @@ def _values(mapping: Map, items: object, iterator: Iterator[Any]) -> Iterator[An
     try:
         stream.start()
         while not mapping.window.is_done():
-            stream.take()
+            stream.take(0 if mapping.window.has_more else None)
             yield from mapping.next_values()
             stream.release()
     finally:

@@ -13,7 +13,7 @@ has, and checks by a running digest that they are the same ones.
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceq import values
@@ -35,6 +35,8 @@ class BatchWriter:
         self.stored = 0  # How many of the items are in the store.
         self.closed = False  # Set by the driver, to end a flush that is under way and make later ones do nothing.
         self.error: BaseException | None = None  # Set by the driver when it gives up, for the collector to raise.
+        # It is told the index and the bytes of each large item, before a flush can store that item.
+        self.on_large_item: Callable[[int, int], None] | None = None
         self._buffer: deque[EncodedItem] = deque()
         self._chunks: deque[list[EncodedItem]] = deque()  # Cut from the buffer, and not yet known to be stored.
         # The backlog is the difference of two counts, so that each is changed by only one thread.
@@ -48,7 +50,10 @@ class BatchWriter:
     def add(self, index: int, item: Any) -> int:
         """Encode an item for the next flush. Returns the backlog."""
         encoded = self.definition.encode(index, item)
-        self._added_bytes += len(encoded.entry) + _ITEM_OVERHEAD
+        size = len(encoded.entry)
+        if size > _ITEM_OVERHEAD and self.on_large_item:
+            self.on_large_item(index, size)
+        self._added_bytes += size + _ITEM_OVERHEAD
         self._buffer.append(encoded)
         return self._added_bytes - self._stored_bytes
 

@@ -20,7 +20,7 @@ from paceq.batches.definition import BatchDefinition, BatchOptions
 from paceq.batches.inputs import is_tied_to_caller
 from paceq.batches.rows import Row
 from paceq.batches.thread_driver import Stream
-from paceq.batches.window import WINDOW, Window
+from paceq.batches.window import Window
 from paceq.batches.writer import BatchWriter
 from paceq.errors import PaceqError, StoreError
 from paceq.options.policy import DAY
@@ -59,7 +59,7 @@ class RunLoop:
 
     total            how many items there are, or None if that is unknown. With a total, every item gets a row even if
                      the run is stopped early. Without one, such a run reads no further.
-    window           the most items that are read and not yet written
+    window           the most items that are read and not yet written, or None for the default window
     ordered          whether rows are written in input order, or as they finish
     retry            whether items that had failed run again
     shown            whether there is a progress line
@@ -77,7 +77,7 @@ class RunLoop:
         total: int | None,
         retry: bool,
         shown: bool,
-        window: int = WINDOW,
+        window: int | None = None,
         ordered: bool = True,
         shares_terminal: bool = False,
     ) -> None:
@@ -85,8 +85,10 @@ class RunLoop:
         batch = BatchDefinition(
             actor, options, name=journal.id, streamed=True, keep=_KEEP, queue=workers.queue, limit_name=limit
         )
-        self.window = Window(window, ordered=ordered, earlier=JournalOutcomes(journal, retry))
-        self._collector = Collector(BatchWriter(batch), self.window, read_on=total is not None, keep=journal.append)
+        earlier, folder = JournalOutcomes(journal, retry), journal.path.parent
+        self.window = Window(window, ordered=ordered, earlier=earlier, folder=folder)
+        writer = BatchWriter(batch)
+        self._collector = Collector(writer, self.window, read_on=total is not None, on_outcomes=journal.append)
         self._stream = Stream(self._collector, iter(items), tied=is_tied_to_caller(items))
         self._journal, self._workers, self._total, self._broker = journal, workers, total, batch.broker
 
@@ -161,7 +163,7 @@ class RunLoop:
             if not window.is_full:
                 held_by = "the input"
             else:
-                held_by = f"slow item {window.next_index}" if window.is_held_up else "a full window"
+                held_by = f"slow item {window.next_index}" if window.held else "a full window"
         self.line.show(progress, self._known_total(), window.read - window.admitted, held_by)
 
     def _note_auto_level(self) -> None:
