@@ -6,7 +6,7 @@ ends, and the store gives its jobs and their slots to others. That is how the jo
 The lease's thread makes one kind of call, the exchange (exchange.lua). It renews the lease, commits the attempts that
 have ended, and claims jobs for the free slots. The thread goes round this loop:
 
-1. It waits until another thread posts an event, the store sends a wake-up, or the next exchange is due.
+1. It waits until another thread posts an event, the store sends a wake-up, or the next exchange is due (events.py).
 2. It gives all the events so far to the `LeaseHolder`, which turns them into an `Outgoing`. So a busy process commits
    many jobs in one round trip, and an idle one commits a single job at once.
 3. It makes the exchange, and gives the holder what was claimed.
@@ -22,7 +22,6 @@ again under the same id. Each such life of the lease is a `term`. Nothing from a
 import atexit
 import logging
 import os
-import queue
 import secrets
 import socket
 import statistics
@@ -41,6 +40,7 @@ from paceq.forks import stop_in_fork
 from paceq.store.arguments import ExchangeArgs
 from paceq.store.connection.patience import BRIEF, Patience
 from paceq.store.constants import LEASE_TERM, PAGE, RENEWAL
+from paceq.store.events import Events
 from paceq.store.outgoing import Outgoing
 from paceq.store.records import Entry, Exchanged, Grant, Header, LimitSpec, Permit, Route, WorkerInfo
 from paceq.store.store import Store
@@ -107,8 +107,9 @@ class Lease:
         self.term = 0  # How many times the lease has been lost.
         self.lags: deque[float] = deque(maxlen=15)  # The holder adds the seconds from each permit to its job's start.
         self._store, self._info, self._holder = store, info, holder
-        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.post = self._events.put  # Any thread may post an event for the holder. None only asks for an exchange.
+        self._events = Events()
+        self.post = self._events.post  # Any thread may post an event for the holder. None only asks for an exchange.
+        self._running = 0  # The slots in use after the latest exchange, or 0 if that claimed nothing.
         self._number = 0  # The number of the latest exchange.
         self._told: WorkerInfo | None = None  # The description that the store has, or None while the lease is not open.
         self._pid = os.getpid()
@@ -172,17 +173,14 @@ class Lease:
 
     def _keep(self) -> None:
         """Run the thread's loop. The exchange that follows `stop` is the last, and claims nothing."""
-        wait, events, last = 0.0, self._events, False
+        wait, last = 0.0, False
         while not last:
-            try:
-                posted = [events.get(timeout=wait)]
-            except queue.Empty:
-                posted = []
+            # Jobs that have just started get a quarter of a round trip in which to catch the next exchange.
+            self._events.wait(wait, self._running, min(self._round_trips) / 4)
             stop_in_fork(self._pid)
             last = self._patience.deadline != float("inf")
-            posted += [events.get() for _ in range(events.qsize())]
             try:
-                outgoing = self._holder.outgoing([event for event in posted if event is not None])
+                outgoing = self._holder.outgoing(self._events.take())
                 if last:
                     outgoing.free = 0
                 wait = self._commit(outgoing)
@@ -267,7 +265,9 @@ class Lease:
             outgoing.on_ended(reply.ended)
         cancels, self._cancels = self._cancels, []
         self._holder.incoming(self._claims_of(reply, attached, sent, received), cancels)
-        if len(attached) - len(reply.headers) == PAGE:  # The claim was cut short, so there may be more to take.
+        claimed = len(attached) - len(reply.headers)
+        self._running = claimed and info.slots - outgoing.free + claimed
+        if claimed == PAGE:  # The claim was cut short, so there may be more to take.
             return 0
         return max(0, min(reply.look_again - (time.monotonic() - sent), RENEWAL))
 

@@ -1,0 +1,39 @@
+"""The events that wait for a lease's next exchange, and how long its thread waits for more of them.
+
+Only one exchange is under way at a time, so a job that ends just after one has left waits a whole round trip for the
+next. Left to itself, a busy process soon has its slots in two such shifts, each of which gets every second exchange.
+With a distant store that halves the speed of short jobs. So the jobs that an exchange has just started are given a
+moment to end, and to join those that ended while it was under way. With the store 5 ms away, that takes no-op jobs of
+which a few stall from 37% of the slots divided by the round trip to 86%.
+"""
+
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any
+
+
+class Events:
+    """Any thread may `post`. Only the lease's thread waits and takes."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Any] = SimpleQueue()
+        self.post = self._queue.put  # None is no event, and only ends a wait.
+        self._received: list[Any] = []  # The posts that `wait` has had from the queue.
+
+    def wait(self, timeout: float, expected: int, linger: float) -> None:
+        """Wait up to `timeout` seconds for a post. In the first `linger` of them, hold out for `expected` events."""
+        until = monotonic() + min(linger, timeout)
+        self._receive(timeout)
+        while len(self._received) + self._queue.qsize() < expected and (left := until - monotonic()) > 0:
+            self._receive(left)
+
+    def take(self) -> list[Any]:
+        """Return the events so far, in order."""
+        posted, self._received = self._received, []
+        posted += [self._queue.get() for _ in range(self._queue.qsize())]
+        return [event for event in posted if event is not None]
+
+    def _receive(self, timeout: float) -> None:
+        with suppress(Empty):
+            self._received.append(self._queue.get(timeout=timeout))
