@@ -5,6 +5,17 @@
 >>> for point in lookup.map(addresses): ...  # The values come in input order.
 """
 
+# Where to start in this package. Each line imports only those below it.
+#
+#   django, otel, prometheus, testing/   integrations
+#   jobs                                 `paceq.job`, with `send`, `map` and `submit`
+#   batches/                             feeding a batch, and collecting it in order
+#   aio, control, results                asyncio; cancel, retry and delete; `paceq.result`
+#   inspection/, limits/                 reading the fleet; `Limit` and `acquire`
+#   broker, options/                     the Dramatiq broker; the options of a job and of one call
+#   store/                               Redis, and the Lua
+#   values/                              how arguments and results travel
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

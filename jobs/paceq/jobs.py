@@ -70,7 +70,7 @@ class Job(dramatiq.Actor[P, R]):
         self, *, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None, **options: Any
     ) -> Message[R]:
         """Return a call without sending it, for a pipeline or a callback. More arguments may be added when it runs."""
-        call.check_names(options, self.broker.actor_options)
+        call.check_options(options, self.broker.actor_options)
         queue = call.check_queue(options.pop("queue_name", None) or self.queue_name)
         if noted := self.signature.check(args, kwargs or {}, partial=True):
             options[notes.OPTION] = noted

@@ -329,6 +329,9 @@ def test_a_call_goes_to_the_queue_that_it_names(broker):
         ({"unique": True}, "give it to @paceq.job"),
         ({"keep": "1h"}, "give it to @paceq.job"),
         ({"queue_name": "two words"}, "letters, digits"),
+        ({"time_limit": "5min"}, "not a number of milliseconds"),
+        ({"min_backoff": timedelta(seconds=1)}, "not a number of milliseconds"),
+        ({"max_retries": "many"}, "not a whole number"),
     ],
 )
 @pytest.mark.parametrize("method", ["send_with_options", "message_with_options"])
@@ -336,6 +339,14 @@ def test_an_option_that_would_be_ignored_is_refused(broker, method, option, reme
     with pytest.raises(paceq.InvalidInput, match=remedy):
         getattr(paceq.job(lambda: None), method)(**option)
     assert broker.store.queue_size("default") == 0
+
+
+def test_the_result_ttl_of_one_call_comes_before_the_keep_of_its_job(broker, server):
+    message = paceq.job(lambda: 1, keep="1h").send_with_options(result_ttl=600_000)
+    with paceq.Worker():
+        paceq.result(message, 30)
+    with server.client() as client:
+        assert client.ttl(f"{broker.store.connection.prefix}done:{message.message_id}") == pytest.approx(600, abs=120)
 
 
 def test_other_options_reach_the_users_own_middleware(broker):

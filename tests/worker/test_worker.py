@@ -404,7 +404,7 @@ def test_a_bad_option_fails_its_jobs_alone(broker, option):
     bad = paceq.job(lambda: None, actor_name="bad", **{option: "30s"})
     good = paceq.job(lambda: "fine", actor_name="good")
     with paceq.Worker(shutdown_timeout=1):
-        for message in bad.send(), good.send_with_options(**{option: "30s"}):
+        for message in bad.send(), broker.enqueue(good.message().copy(options={option: "30s"})):
             assert f"{option}='30s'" in failure(message).orig_exc_msg
         assert value(good.send_with_options(**{option: math.inf})) == "fine"
 

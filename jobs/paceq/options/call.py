@@ -5,6 +5,7 @@ the job at once. paceq refuses the names that are surely mistakes. It lets all o
 own middleware may read them.
 """
 
+import math
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -19,8 +20,12 @@ from paceq.units import is_amount
 # of a unique job, since that call would not send the message.
 FOLLOW_UPS = frozenset({"pipe_target", "on_success", "on_failure", "on_retry_exhausted", "group_completion_callbacks"})
 
-# What one call may set, besides the options of middleware.
-_OF_ONE_CALL = {"args", "kwargs", "delay", "priority", "queue_name", "when_full", "store_results", "result_ttl"}
+# The options by which one call changes how it is run. Calls that differ in these get different plans in a worker.
+RUN_OPTIONS = ("time_limit", "notify_shutdown", "store_results", "result_ttl")
+# All that one call may set, besides the options of middleware.
+_OF_ONE_CALL = {"args", "kwargs", "delay", "priority", "queue_name", "when_full", *RUN_OPTIONS}
+# The options whose value is a time in milliseconds, as in Dramatiq.
+_MILLISECONDS = {"time_limit", "result_ttl", "max_age", "min_backoff", "max_backoff"}
 # What only a job's declaration may set.
 _OF_THE_JOB = (OPTIONS | {"actor_name", "retry_when", "throws"}) - _OF_ONE_CALL
 # How other queues name the time at which a job starts.
@@ -36,9 +41,18 @@ def closest_option(name: str, known: Collection[str], cutoff: float = 0.6) -> st
     return next(iter(get_close_matches(_SPELLINGS.get(name, name), known, cutoff=cutoff)), None)
 
 
-def check_names(names: Iterable[str], of_middleware: Iterable[str]) -> None:
-    """Refuse options that would be ignored. `of_middleware` are those that the broker's middleware declares."""
-    _check_names(frozenset(names), frozenset(of_middleware))
+def check_options(options: dict[str, Any], of_middleware: Iterable[str]) -> None:
+    """Refuse options that would be ignored or fail the job. `of_middleware` are those that middleware declares."""
+    _check_names(frozenset(options), frozenset(of_middleware))
+    for name in options.keys() & _MILLISECONDS:
+        if not _is_number_or_none(options[name]):
+            raise InvalidInput(f"{name}={options[name]!r} is not a number of milliseconds; write it like 60_000")
+    if not _is_number_or_none(options.get("max_retries")):
+        raise InvalidInput(f"max_retries={options['max_retries']!r} is not a whole number of 0 or more")
+
+
+def _is_number_or_none(value: Any) -> bool:
+    return value is None or value == math.inf or is_amount(value)
 
 
 @lru_cache(maxsize=256)

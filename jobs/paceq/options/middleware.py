@@ -13,14 +13,14 @@ vars(shutdown).setdefault("_GeventShutdownManager", shutdown._CtypesShutdownMana
 
 
 class RateLimit(Middleware):
-    """Gives actors the options `rate`, `burst`, `concurrency` and `limits`. Every `paceq.Broker` installs it.
+    """Gives actors paceq's options, such as `rate`, `limits` and `unique`. Every `paceq.Broker` installs it.
 
     >>> @dramatiq.actor(rate="5/s", concurrency=3)
     ... def notify(user_id): ...
 
-    It has no hook around a job. By then the job would hold a thread, and Dramatiq ignores a hook's errors, so a
-    store that is down would let the job run unlimited. Limits are worked out when a job is enqueued, and
-    enforced when it is claimed.
+    It only declares and checks the options, and limits nothing itself. Limits are worked out when a job is enqueued,
+    and enforced when it is claimed. By the time of a hook the job would hold a thread, and Dramatiq ignores a hook's
+    errors, so a store that is down would let the job run unlimited.
     """
 
     def __init__(self) -> None:

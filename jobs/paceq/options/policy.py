@@ -1,12 +1,6 @@
 """A job's options, checked once, and what they make of each call: its route, keys and costs.
 
-To add a job option:
-
-1. Name it in `OPTIONS`, and check it in `Policy.__init__`, so that a mistake raises where the job is declared.
-2. Read it from the policy where it acts: in `routing.py` if it affects sending, or in the worker's `execution/plan.py`
-   if it affects running.
-3. If one call may set it too, add it to `_OF_ONE_CALL` in `call.py`.
-4. Describe it in the docstring of `paceq.job`, and in the docs.
+CONTRIBUTING.md says how to add one.
 """
 
 import hashlib

@@ -13,6 +13,7 @@ from dramatiq.results import Results
 
 from paceq.broker import Broker
 from paceq.errors import InvalidInput
+from paceq.options.call import RUN_OPTIONS
 from paceq.options.policy import DAY, Policy
 from paceq.result_backend import ResultBackend
 from paceq.store.records import Header, Route
@@ -25,7 +26,6 @@ M = TypeVar("M")
 _TIME_LIMIT = 600_000  # Milliseconds for a `paceq.job`, if neither it nor a `TimeLimit` middleware gives a limit.
 _REMEMBERED = 60  # Seconds for which a job that keeps no result stays known, so that a repeated send adds nothing.
 _LONGEST = 36500 * DAY  # It stands for "for ever", which Redis does not take as a time to live.
-_OPTIONS = ("time_limit", "notify_shutdown", "store_results", "result_ttl")  # A message's values change the plan.
 
 
 def _installed(broker: Broker, kind: type[M]) -> M | None:
@@ -58,7 +58,7 @@ class Plan:
 
     def with_options(self, given: dict[str, Any]) -> "Plan":
         """Return the plan for a job whose message has these options."""
-        key = (*[repr(given.get(name)) for name in _OPTIONS], *[not given.get(name) for name in HOOK_OPTIONS])
+        key = (*[repr(given.get(name)) for name in RUN_OPTIONS], *[not given.get(name) for name in HOOK_OPTIONS])
         plan = self._variants.get(key)
         if plan is None:
             plan = copy.copy(self)
@@ -88,7 +88,9 @@ class Plan:
         usual = results.result_ttl if results and self.stores and not is_job else None
         stays = self._seconds("result_ttl", options.get("result_ttl") or usual)
         stays = stays or (DAY if is_job else 600 if self.stores else _REMEMBERED)
-        self.keep: float | None = None if self.header else min(self.policy.keep or stays, _LONGEST)
+        if not given.get("result_ttl"):  # What one call asks for comes before the job's `keep`.
+            stays = self.policy.keep or stays
+        self.keep: float | None = None if self.header else min(stays, _LONGEST)
         # If paceq stores a value that `Results` was not asked to, that middleware would warn that it is discarded.
         self.hooks = Hooks(broker, options, ignored=(Results,) if self.stores and not asked else ())
 
