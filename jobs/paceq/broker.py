@@ -23,7 +23,7 @@ from dramatiq import Actor, Message, Middleware
 from dramatiq.errors import QueueJoinTimeout
 from dramatiq.middleware import default_middleware
 
-from paceq import lazy
+from paceq import lazy, values
 from paceq.context import running
 from paceq.engine import StandIn, needs_real_store
 from paceq.errors import BacklogFull, InvalidInput
@@ -213,7 +213,12 @@ class Broker(dramatiq.Broker):
 
     def prepare(self, message: Message[Any], delay: float | None = None) -> tuple[Send, bytes]:
         """Return where a message goes, and its packed entry, without storing it. `delay` is in seconds."""
-        return routing.prepare(message, self.policy_of(message.actor_name), delay)
+        return routing.prepare(message, self.policy_of(message.actor_name), delay, self.allows_binary)
+
+    def allows_binary(self) -> bool:
+        """Whether a payload may be binary now. A job never raises the format past what its own producer reads."""
+        job = running.get()
+        return self.engine.allows_format_2(job is None or job.sender_format >= 2)
 
     def _store(
         self, message: Message[Any], delay: int | None, send: Send, entry: bytes, address: str | None = None
@@ -245,7 +250,7 @@ class Broker(dramatiq.Broker):
             stored = message
             if isinstance(message, Message) and self.signature_of(message.actor_name):
                 # Hooks get the arguments in their JSON form, so that they can encode the message as in Dramatiq.
-                fields = messages.decode(messages.encode(message, True), True)
+                fields = messages.decode(messages.encode(message, True, values.always), True)
                 stored = message.copy(args=fields["args"], kwargs=fields["kwargs"], options=fields["options"])
             self.emit_after("enqueue", stored, delay)
         return message

@@ -52,6 +52,7 @@ class Context:
     message_id: str  # The id of that message. For a single job it is `id`, and for an item a UUID.
     is_async: bool  # Whether the job's function is a coroutine function.
     started: float  # The monotonic time at which the function was entered, or 0 before that.
+    sender_format: int  # The newest stored format that the job's producer reads.
 
     def will_run_again(self, error: BaseException) -> bool:
         """Whether the job will get another attempt if it raises `error` now."""

@@ -36,8 +36,9 @@ class ResultSource(Protocol):
 
 def value_of(data: bytes | None, error: Error | None, signature: Signature | None) -> Any:
     """Decode a stored value. If the job succeeded, the value gets the type that its function is annotated with."""
-    value = None if data is None else values.decode(data)
-    return signature.restore_result(value) if signature and error is None else value
+    if data is None:
+        return None
+    return signature.restore_result(data) if signature and error is None else values.decode(data)
 
 
 def missing(job_id: str, namespace: str) -> NotFound:

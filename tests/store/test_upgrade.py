@@ -126,3 +126,29 @@ def test_a_fleet_is_upgraded_workers_first_and_no_send_fails(broker, server, old
     assert max(itertools.accumulate(change for _, change in changes)) <= 2
     with server.client() as client:
         audit(client, broker.store.connection.prefix)
+
+
+VECTORS = """
+import sys, numpy, paceq
+
+@paceq.job
+def halve(vector: numpy.ndarray) -> numpy.ndarray:
+    print("called")
+    return vector / 2
+
+items = [numpy.array([number, 0.1], "float32") for number in range(int(sys.argv[1]))]
+print(*(f"{each[0]}:{each.dtype}" for each in paceq.run(halve, items, name="vectors")))
+"""
+
+
+def test_each_release_resumes_a_run_of_arrays_from_the_journal_of_the_other(old, spawn, server, monkeypatch):
+    def run(start, count):
+        monkeypatch.setenv("PACEQ_NAMESPACE", f"vectors-{count}")  # Only the journal passes from one to the next.
+        return start("vectors.py", count, **PIPED).stdout.read().split()
+
+    monkeypatch.setenv("PACEQ_URL", server.url)
+    Path("vectors.py").write_text(VECTORS)
+    assert run(old, 1) == ["called", "0.0:float64"]
+    assert run(spawn, 2) == ["called", "0.0:float64", "0.5:float32"]
+    assert run(old, 3) == ["called", "0.0:float64", "0.5:float64", "1.0:float64"]
+    assert run(spawn, 4) == ["called", "0.0:float64", "0.5:float32", "1.0:float64", "1.5:float32"]

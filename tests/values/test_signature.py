@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 import paceq
 from paceq.errors import InvalidInput
-from paceq.values.codec import plain
+from paceq.values.codec import encode, plain
 from paceq.values.signature import Signature
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ def test_a_value_comes_back_as_it_was_sent(annotation, value):
     signature.check((value,), {})
     assert repr(signature.restore((plain(value),), {})) == repr(((value,), {}))
     assert repr(signature.restore((), {"value": plain(value)})) == repr(((), {"value": value}))
-    assert repr(signature.restore_result(plain(value))) == repr(value)
+    assert repr(signature.restore_result(encode(value))) == repr(value)
 
 
 GENERATED = [float, bytes, time, timedelta, datetime, Decimal, UUID, Order, dict[int, list[date | None]]]
@@ -209,7 +209,7 @@ def test_a_misfit_is_refused_by_name_but_kept_as_a_result(annotation, value, mes
     for call in (signature.check, signature.restore):
         with pytest.raises(InvalidInput, match=f"(?s)argument 'value' of job: .*{message}"):
             call((value,), {})
-    assert signature.restore_result(value) is value
+    assert repr(signature.restore_result(encode(value))) == repr(plain(value))
 
 
 def book(day: date, /, seats: int = 1, *guests: UUID, note: str = None, **prices: Decimal): ...  # noqa: RUF013
@@ -254,7 +254,7 @@ def test_params_are_checked_beside_an_item():
 def test_an_annotation_that_is_not_understood_leaves_plain_json(annotation):
     signature = taking(annotation)
     assert signature.restore(("5",), {}) == (("5",), {})
-    assert signature.restore_result("5") == "5"
+    assert signature.restore_result(b'"5"') == "5"
 
 
 def test_one_unresolvable_annotation_spoils_no_other():

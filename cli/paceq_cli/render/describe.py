@@ -171,7 +171,7 @@ def batch(found: BatchStatus, failures: list[FailureGroup]) -> Iterator[str]:
 
 
 def job(found: JobStatus) -> Iterator[str]:
-    progress, value = found.progress, values.canonical(values.encode(found.value)).decode()
+    progress, value = found.progress, values.strict_json(found.value).decode()
     facts: dict[str, object] = {
         "job": f"{found.actor}, on queue {found.queue}",
         "attempts": None if found.state == "pending" else found.attempts,

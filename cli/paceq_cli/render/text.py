@@ -45,9 +45,7 @@ def _plain(value: Any) -> Any:
     """Convert structs to dicts and hide passwords. `msgspec.to_builtins` would make an `Error` a bare list."""
     if isinstance(value, msgspec.Struct):
         fields = msgspec.structs.asdict(value)
-        return {
-            name: json.loads(values.encode(each)) if name == "value" else _plain(each) for name, each in fields.items()
-        }
+        return {name: values.strict(each) if name == "value" else _plain(each) for name, each in fields.items()}
     if isinstance(value, str):
         return hide_passwords(value)
     if isinstance(value, dict):

@@ -21,6 +21,8 @@ from paceq.store import pack
 from paceq.store.records import Entry, Header, LimitSpec, NewBatch, Result
 from paceq.units import parse_count, parse_duration
 from paceq.values import notes
+from paceq.values.parts import is_binary
+from paceq.values.signature import unpack_call
 
 _FAILURES_IN_A_ROW = 100  # So many stop a batch that has no `max_failures`.
 
@@ -41,7 +43,7 @@ class EncodedItem(msgspec.Struct, gc=False):
     """An item that is ready to be stored."""
 
     entry: bytes  # Its packed `Entry`.
-    payload: bytes  # Its JSON, which is also inside the entry.
+    payload: bytes  # The encoded item, which is also inside the entry.
     keys: tuple[str, ...] | None  # Its key under each of the route's limits, or None if they have no keys.
     rejection: bytes | None  # Its packed `Result` if it has failed already, and so will not run.
 
@@ -82,6 +84,7 @@ class BatchDefinition:
         policy = broker.policy_of(job)
         assert policy
         self.broker, self.policy, self.signature = broker, policy, policy.signature
+        self._allows_binary = broker.allows_binary
         writer_id = secrets.token_hex(6)
         self.name = writer_id if name is None else check_name(name, "the batch's name")
         # Whether a later submit may complete this batch, and so must be able to check that its items are the same.
@@ -98,7 +101,7 @@ class BatchDefinition:
         for middleware in broker.middleware:
             if hook := getattr(middleware, "batch_options", None):
                 carried |= hook(self.name, self.route.queue, job)
-        stored_params = notes.attach(values.encode(params), self._params_notes)
+        stored_params = notes.attach(values.encode(params, broker.allows_binary), self._params_notes)
         self.header = Header(self.name, stored_params, carried | _message_options(options), limits, self._column)
 
         identity = hashlib.sha256(values.sorted_json([job, params, self._column])).hexdigest()[:32]
@@ -132,11 +135,13 @@ class BatchDefinition:
         costs: Any = ()
         check, column = self._check_item, self._column
         try:
-            payload = values.encode(item)
+            payload = values.encode(item, self._allows_binary)
             if check and (noted := check(item if column is None else _cell(item, column))):
                 payload = notes.attach(payload, noted)
             if self.policy.varies:
-                call = call_of(values.decode(payload), column, self._params)
+                call = call_of(values.decode(payload, None), column, self._params)
+                if is_binary(payload):
+                    call = unpack_call(self.signature, *call)
                 found, costs = self.policy.weigh(call, notes.attached(payload) + self._params_notes)
                 keys = tuple(found) if found else None
         except InvalidInput as error:

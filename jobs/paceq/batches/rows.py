@@ -2,7 +2,7 @@
 
 An outcome has three forms, and changes in one direction. The store gives a `Finished`, which is laid out for Lua.
 `rows_of` makes that a `Row`, which windows, journals and output files work with. `Row.decode` makes the `Outcome`
-that Python callers see. A row keeps its JSON as it was stored, so that `paceq run` can write it without parsing it.
+that Python callers see. A row keeps its payloads as they were stored, so that `paceq run` need not parse their JSON.
 """
 
 from typing import Any
@@ -20,8 +20,8 @@ class Row(msgspec.Struct, gc=False):
     """One item's outcome, not yet decoded."""
 
     index: int  # The item's position in the input, from 0.
-    item: bytes  # The item, as JSON on one line.
-    value: bytes | None  # The value, as JSON on one line. It is None if the job left none.
+    item: bytes  # The item, as JSON on one line or as a binary payload.
+    value: bytes | None  # The value, in the same form. It is None if the job left none.
     error: Error | None  # None if the item succeeded.
     attempts: int  # How many times the job was started.
 
@@ -32,7 +32,7 @@ class Row(msgspec.Struct, gc=False):
 
     def is_for(self, item: Any) -> bool:
         """Whether this is the outcome of an item with the same JSON. Raises `EncodeError` if `item` has none."""
-        data = values.encode(item)
+        data = values.encode(item, values.always)
         return data == self.item or values.canonical(data) == values.canonical(self.item)
 
     def decode(self, signature: Signature | None) -> Outcome:

@@ -12,9 +12,15 @@ from paceq.outcome import kind_of
 from paceq.store import Store, views
 from paceq.store.records import Finished
 from paceq.store.views import BatchView
+from paceq.values.parts import Part, is_binary
 
 _STEP = 100  # The most failures that one call reads.
 _SAMPLED_JOBS, _SAMPLED_BATCHES = 500, 20  # How many of the latest `sample` looks at.
+
+
+def _label(part: Part) -> str:
+    """Describe an array or `bytes` by its size. Its JSON could take seconds to make, and would hide what follows it."""
+    return f"<array of {' x '.join(map(str, part.shape))}>" if part.dtype else f"<{len(part.data):,} bytes>"
 
 
 def _arguments(payload: bytes, single: bool) -> str:
@@ -22,6 +28,9 @@ def _arguments(payload: bytes, single: bool) -> str:
 
     The payload is never given to Dramatiq's encoder, which may be pickle and so could run code.
     """
+    with suppress(InvalidInput):
+        if is_binary(payload):
+            payload = values.encode(values.decode(payload, _label))
     text = payload[:2000].decode(errors="replace")
     if single and len(payload) < 100_000:
         with suppress(ValueError, LookupError, TypeError, AttributeError):

@@ -16,16 +16,18 @@ from paceq.options.call import FOLLOW_UPS
 from paceq.options.policy import KEEP_FAILED, Policy, check_priority
 from paceq.store import pack
 from paceq.store.records import Entry, Route, Send
-from paceq.values import messages, notes
+from paceq.values import Binary, messages, notes
+from paceq.values.parts import is_binary
+from paceq.values.signature import unpack_call
 
 
-def prepare(message: Message[Any], policy: Policy | None, delay: float | None) -> tuple[Send, bytes]:
+def prepare(message: Message[Any], policy: Policy | None, delay: float | None, binary: Binary) -> tuple[Send, bytes]:
     """Return a message's `Send` and its packed `Entry`. `delay` is in seconds.
 
     `policy` is None if this process does not declare the job. The first worker that does then works out its limits.
     """
     queue = q_name(message.queue_name)
-    payload = messages.encode(message, bool(policy and policy.signature))
+    payload = messages.encode(message, bool(policy and policy.signature), binary)
     costs: list[float] = []
     if policy is None:
         send = Send(Route(queue, message.actor_name, 0, KEEP_FAILED, unresolved=True), delay=delay)
@@ -42,8 +44,10 @@ def prepare(message: Message[Any], policy: Policy | None, delay: float | None) -
 def _apply_arguments(send: Send, message: Message[Any], payload: bytes, policy: Policy) -> list[float]:
     """Set the limit keys and the unique key of `send`, which depend on the call's arguments, and return its costs."""
     # The arguments are read back from the payload, so that a sender and a worker get the same keys from them.
-    fields = messages.decode(payload, bool(policy.signature))
+    fields = messages.decode(payload, bool(policy.signature), None)
     arguments = tuple(fields["args"]), fields["kwargs"]
+    if is_binary(payload):
+        arguments = unpack_call(policy.signature, *arguments)
     noted = message.options.get(notes.OPTION, ())
     send.keys, costs = policy.weigh(arguments, noted)
     if policy.unique and not any(map(message.options.get, FOLLOW_UPS)):

@@ -1,8 +1,7 @@
 """How arguments and results become JSON, and come back as their annotated types.
 
-Everything is stored as plain JSON, never pickled, so any program can read it and reading it runs no code. JSON does not
-say what type a value had, so the job's annotations do. The promise is that an argument arrives as it was sent, or else
-sending it raises.
+Everything is stored as JSON, never pickled, so reading it runs no code. JSON does not say what type a value had, so the
+job's annotations do. The promise is that an argument arrives as it was sent, or else sending it raises.
 
     sender   value --codec--> JSON --restore--> what would arrive --compare--> notes, or an error
     worker                    JSON --restore--> value --notes--> the value that was sent
@@ -13,6 +12,9 @@ sending it raises.
 - `compare.py` runs in the sender. It walks an argument beside what restoring would make of it, to find differences.
 - `notes.py` mends the differences that can be mended, such as a lost time zone, by short notes that travel beside the
   JSON. `arrays.py` has those for NumPy and pandas.
+- `parts.py` stores arrays and `bytes` raw, beside the JSON, where the store allows it. `codec.py` can always give the
+  JSON that they stand for, while `unpacking.py` hands them straight to an annotation that asks for them. `dtypes.py`
+  keeps them in a file that must be JSON.
 - `signature.py` is where the rest of paceq comes in. It applies all of this to the parameters of one function.
 - `messages.py` wraps a call's JSON as a Dramatiq message, and `annotations.py` reads annotations for the others.
 
@@ -23,6 +25,9 @@ To support a new type, add it to `conversions.simplify` and to `scalars.scalar_r
 
 from paceq.values.codec import (
     MAX_DEPTH,
+    Binary,
+    always,
+    as_json,
     brief,
     canonical,
     decode,
@@ -32,12 +37,16 @@ from paceq.values.codec import (
     reason,
     sorted_json,
     strict,
+    strict_json,
 )
 from paceq.values.conversions import MAX_BYTES
 
 __all__ = [
     "MAX_BYTES",
     "MAX_DEPTH",
+    "Binary",
+    "always",
+    "as_json",
     "brief",
     "canonical",
     "decode",
@@ -47,4 +56,5 @@ __all__ = [
     "reason",
     "sorted_json",
     "strict",
+    "strict_json",
 ]

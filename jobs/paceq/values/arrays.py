@@ -10,6 +10,7 @@ from typing import Any
 
 from paceq.values.codec import plain
 from paceq.values.conversions import has_labels
+from paceq.values.parts import raw_size
 
 
 def is_array(value: Any) -> bool:
@@ -28,12 +29,18 @@ def array_note(sent: Any, arrived: Any) -> list[Any]:
             name, *details = note = _table_note(table)
             if table.equals(MENDS[name](arrived, *plain(details))):
                 return note
-        elif repr(_mend_ndarray(arrived, str(sent.dtype), sent.shape).tolist()) == repr(sent.tolist()):
+        elif _same_cells(sent, _mend_ndarray(arrived, str(sent.dtype), sent.shape)):
             return ["ndarray", str(sent.dtype), sent.shape]
     raise ValueError(
         f"this {type(sent).__name__} cannot be rebuilt from its JSON; "
         "keep to cells that are numbers, text or times, or save it to a file and pass the path"
     )
+
+
+def _same_cells(sent: Any, mended: Any) -> bool:
+    if raw_size(sent) is not None and sent.tobytes() == mended.tobytes():
+        return True
+    return repr(mended.tolist()) == repr(sent.tolist())
 
 
 def _table_note(table: Any) -> list[Any]:
@@ -47,6 +54,8 @@ def _table_note(table: Any) -> list[Any]:
 def _mend_ndarray(array: Any, dtype: str, shape: list[int]) -> Any:
     import numpy  # paceq does not depend on it, so it is loaded only for a job that is sent an array.
 
+    if isinstance(array, numpy.ndarray) and array.dtype.kind in "biuf" and numpy.dtype(dtype).kind in "biuf":
+        return array.astype(dtype, copy=False).reshape(shape)
     return numpy.array(plain(array), dtype).reshape(shape)
 
 

@@ -16,9 +16,10 @@ from uuid import UUID
 import msgspec
 
 from paceq.errors import EncodeError
+from paceq.values.parts import Part
 
-MAX_BYTES = 16 * 1024 * 1024  # The largest JSON of one value.
-TOO_LARGE = f"its JSON is larger than {MAX_BYTES >> 20} MiB; store it elsewhere and pass a path or URL"
+MAX_BYTES = 16 * 1024 * 1024  # The most that one value may take as it is stored.
+TOO_LARGE = f"it is larger than {MAX_BYTES >> 20} MiB; store it elsewhere and pass a path or URL"
 
 _MASKED_SECRET = re.compile(r"Secret\w*\(b?'\*{10}'\)")  # How pydantic shows a `SecretStr` or `SecretBytes`.
 
@@ -63,6 +64,8 @@ def simplify(value: Any) -> Any:
             return dict(value)
         case Sequence() | Set() | ValuesView():
             return _listed(value)
+    if kind is Part:
+        return value.plain()
     if is_model(kind):
         fields = value.model_dump(mode="json", round_trip=True)
         if "*" * 10 in repr(fields) and _MASKED_SECRET.search(repr(value.model_dump())):

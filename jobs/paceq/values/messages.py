@@ -4,6 +4,7 @@ import base64
 import os
 import time
 import zlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from dramatiq import Message
 from paceq.errors import EncodeError, InvalidInput
 from paceq.values import codec
 from paceq.values.conversions import MAX_BYTES
+from paceq.values.parts import Part, is_binary
 
 _ENCODED = "paceq.encoded"  # The only key of the object that wraps a result from a custom encoder.
 
@@ -22,7 +24,7 @@ def is_plain_json() -> bool:
     return type(dramatiq.get_encoder()) is dramatiq.JSONEncoder
 
 
-def encode(message: Message[Any], converts: bool) -> bytes:
+def encode(message: Message[Any], converts: bool, binary: codec.Binary) -> bytes:
     """Return a message's payload.
 
     `converts` is true for a `paceq.job`, whose values go by paceq's table. A plain actor's message is encoded by
@@ -32,7 +34,7 @@ def encode(message: Message[Any], converts: bool) -> bytes:
         # The rest of a message is in its entry and its route.
         fields = {"args": message.args, "kwargs": message.kwargs, "options": message.options}
         try:
-            return codec.encode(fields | {"message_timestamp": message.message_timestamp})
+            return codec.encode(fields | {"message_timestamp": message.message_timestamp}, binary)
         except EncodeError as error:
             given = codec.brief([*message.args, *message.kwargs.values()])[1:-1]
             raise EncodeError(f"cannot send {message.actor_name}({given}): {codec.reason(error.__cause__)}") from error
@@ -45,19 +47,21 @@ def encode(message: Message[Any], converts: bool) -> bytes:
     return payload
 
 
-def decode(payload: bytes, converts: bool) -> dict[str, Any]:
-    """Return the fields of a payload that `encode` made with the same `converts`."""
-    fields = codec.decode(payload) if converts and is_plain_json() else dramatiq.get_encoder().decode(payload)
+def decode(payload: bytes, converts: bool, read: Callable[[Part], Any] | None = Part.plain) -> dict[str, Any]:
+    """Return the fields of a payload that `encode` made with the same `converts`. `read` is as in `codec.decode`."""
+    # A sender's `paceq.job` may be a plain actor here, and Dramatiq's encoder cannot read parts.
+    is_ours = is_plain_json() and (converts or is_binary(payload))
+    fields = codec.decode(payload, read) if is_ours else dramatiq.get_encoder().decode(payload)
     match fields:
         case {"args": list() | tuple(), "kwargs": dict(), "options": dict(), "message_timestamp": _}:
             return fields
     raise InvalidInput(f"{codec.brief(fields)} is not a Dramatiq message")
 
 
-def encode_result(value: Any, converts: bool) -> bytes:
-    """Return a result as JSON. What a custom encoder makes of a plain actor's result is wrapped, to keep it JSON."""
+def encode_result(value: Any, converts: bool, binary: codec.Binary) -> bytes:
+    """Return a result's payload. What a custom encoder makes of a plain actor's result is wrapped, to keep it JSON."""
     if converts or is_plain_json():
-        return codec.encode(value)
+        return codec.encode(value, binary)
     try:
         encoded = dramatiq.get_encoder().encode(value)
     except Exception as error:

@@ -31,7 +31,7 @@ from paceq.values.conversions import is_model, is_struct
 from paceq.values.models import restore_model
 from paceq.values.scalars import SCALARS, Restore, choice_restorer, expect, mismatch, scalar_restorer
 
-# A value of any other type was carried whole, by an encoder that the application set, and needs no restoring.
+# A value of any other type was carried whole, as a part or by the application's own encoder, and needs no restoring.
 JSON_TYPES = frozenset({*SCALARS, list, dict})
 
 # The annotations of JSON's arrays and objects, each with the class that is built for it.
@@ -44,6 +44,7 @@ _OBJECTS: dict[Any, Any] = {
     **{kind: kind for kind in (collections.OrderedDict, collections.Counter)},
     **dict.fromkeys((dict, abc.Mapping, abc.MutableMapping), dict),
 }
+COLLECTIONS = frozenset({*_ARRAYS, *_OBJECTS})
 
 
 def restorer(annotation: Any) -> Restore | None:
@@ -79,12 +80,27 @@ def _class_restorer(kind: Any) -> Restore | None:
         return lambda value: msgspec.convert(
             expect(value, dict, list), kind, strict=False, str_keys=True, dec_hook=lambda to, it: _or_keep(to)(it)
         )
+    if is_ndarray(kind):
+        return _ndarray
     library = str(kind.__module__).partition(".")[0]
-    if library == "numpy" and kind.__name__ == "ndarray":
-        return lambda value: sys.modules["numpy"].array(_with_nan(value))
     if library == "pandas" and kind.__name__ in ("DataFrame", "Series", "Timestamp", "Timedelta"):
         return lambda value: kind(_with_nan(value))
     return scalar_restorer(kind)
+
+
+def is_ndarray(kind: Any) -> bool:
+    """Whether this is NumPy's array class, which is told by its name so as not to import NumPy."""
+    return isinstance(kind, type) and (kind.__module__, kind.__name__) == ("numpy", "ndarray")
+
+
+def _ndarray(value: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    array = numpy.array(_with_nan(value))
+    # NumPy rounds integers to floats if only some of them are past the range of int64.
+    is_past_int64 = array.dtype.kind == "f" and array.size and array.max() >= 2**63 and array.min() >= 0
+    if is_past_int64 and all(type(cell) is int for cell in numpy.array(value, object).flat):
+        return numpy.array(value, "uint64")
+    return array
 
 
 def _keep(value: Any) -> Any:

@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 from paceq.errors import InvalidInput
 from paceq.values import messages, notes
 from paceq.values.annotations import POSITIONAL, alternatives, is_open, resolve, signature_of
-from paceq.values.codec import is_flat, plain, reason, strict
+from paceq.values.codec import always, decode, encode, is_flat, reason, strict
 from paceq.values.compare import compare, keeps
 from paceq.values.models import models_in
 from paceq.values.notes import Note
+from paceq.values.parts import is_binary
 from paceq.values.restore import JSON_TYPES, restorer
 from paceq.values.scalars import SCALARS, Restore
+from paceq.values.unpacking import unpack
 
 _KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _MAX_PLANS = 256  # A function with **kwargs can be called in endless ways.
@@ -34,6 +36,7 @@ class _Step(NamedTuple):
     """What to do with one annotated argument."""
 
     where: Any  # Its index in the call's args, or its key in kwargs.
+    annotation: Any  # That of its parameter.
     exact: type | None  # A value of this very type needs nothing done. None means that there is no such type.
     restore: Restore  # Takes its JSON, and returns the value for the function.
     check: Callable[[Any], list[Note]]  # Takes the sender's own object, and returns its notes.
@@ -85,16 +88,21 @@ class Signature:
         steps = self._plan(1, params).positional
         return steps[0].check if steps else None
 
+    def annotations(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
+        """Return the annotations of a call's arguments, by index or keyword. Those that go as plain JSON have none."""
+        _, positional, keyword = self._plan(len(args), kwargs)
+        return {step.where: step.annotation for step in (*positional, *keyword)}
+
     def restore(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], noted: Sequence[Note] = ()
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Turn plain JSON into the annotated types, or raise `ArgumentError`. Part of a call will do."""
         _, positional, keyword = self._plan(len(args), kwargs)
-        for index, exact, restore, _ in positional:
+        for index, _, exact, restore, _ in positional:
             if type(args[index]) is not exact:
                 args = (*args[:index], restore(args[index]), *args[index + 1 :])
         if keyword:
-            kwargs = kwargs | {name: restore(kwargs[name]) for name, _, restore, _ in keyword}
+            kwargs = kwargs | {name: restore(kwargs[name]) for name, _, _, restore, _ in keyword}
         return self._mended(args, kwargs, noted) if noted else (args, kwargs)
 
     def _mended(
@@ -112,16 +120,19 @@ class Signature:
             ) from error
         return args, kwargs
 
-    def restore_result(self, value: Any) -> Any:
-        """Turn a result into the annotated type. One that does not fit stays plain JSON, so that it is not lost."""
+    def restore_result(self, data: bytes) -> Any:
+        """Decode a result as the annotated type. One that does not fit is plain JSON, so that it is not lost."""
         if self._restore_result is None:
-            return value
+            return decode(data)
+        value = unpack(decode(data, None), self._returns) if is_binary(data) else decode(data)
         try:
-            restored = self._restore_result(value)
+            restored = self._restore_result(value) if type(value) in JSON_TYPES else value
             # Validators run again on a model's JSON, and one that changes its value must not do so twice.
-            return value if self._returns_models and not keeps(strict(value), strict(restored)) else restored
+            if not self._returns_models or keeps(strict(value), strict(restored)):
+                return restored
         except Exception:
-            return value
+            pass
+        return decode(data)
 
     @functools.cached_property
     def _restore_result(self) -> Restore | None:
@@ -213,20 +224,32 @@ class Signature:
             if len(allowed) == 1 and (kind is str or (kind is dict and is_flat(value))):
                 restore(value)  # A line or a row of a file is its own JSON, and only has to fit.
                 return []
-            arrived = restore(as_json := plain(value))
-            if kind in (dict, list) and repr(arrived) == repr(as_json) == repr(value):
-                return []  # It is plain JSON all through, which is far quicker to tell this way than by a walk.
+            if is_binary(data := encode(value, always)):
+                arrived = restore(unpack(decode(data, None), annotation))
+            else:
+                arrived = restore(as_json := decode(data))
+                if kind in (dict, list) and repr(arrived) == repr(as_json) == repr(value):
+                    return []  # It is plain JSON all through, which is far quicker to tell this way than by a walk.
             try:
                 return list(compare(value, arrived, annotation, (where,)))
             except Exception as error:
                 raise ArgumentError(f"argument {name!r} of {self._name}: {reason(error)}") from error
 
-        return _Step(where, exact, restore, check)
+        return _Step(where, annotation, exact, restore, check)
+
+
+def unpack_call(
+    signature: Signature | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Make arguments that have parts in them ready for `restore`. A job with no signature gets plain JSON."""
+    annotations = signature.annotations(args, kwargs) if signature else {}
+    args = tuple(unpack(each, annotations.get(index, Any)) for index, each in enumerate(args))
+    return args, {name: unpack(each, annotations.get(name, Any)) for name, each in kwargs.items()}
 
 
 def _check_steps(steps: list[_Step], values: Any) -> list[Note]:
     found = []
-    for where, exact, _, check in steps:
+    for where, _, exact, _, check in steps:
         if type(values[where]) is not exact:
             found += check(values[where])
     return found

@@ -38,6 +38,7 @@ from paceq.store import records
 from paceq.store.lease import Claim
 from paceq.store.records import Entry, Grant, Route, Send
 from paceq.values.notes import Note
+from paceq.values.parts import Part, replaced
 from paceq_worker.dramatiq_compat import raise_in_thread
 from paceq_worker.execution.message import JobMessage, Outbox
 from paceq_worker.execution.offspring import Offspring
@@ -83,6 +84,7 @@ class Attempt:
     # These are set by decoding, and stay empty if the payload cannot be read.
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = MappingProxyType({})  # type: ignore[assignment]
+    has_parts = False  # The arguments came as binary, and still hold their arrays and `bytes` as `Part`s.
     notes: Sequence[Note] = ()  # What the JSON of the arguments leaves out, such as their types.
     sent: dict[str, Any] | None = None  # The fields of a single job's message. An item has none.
 
@@ -134,7 +136,10 @@ class Attempt:
     def message(self) -> JobMessage:
         """The job as middleware sees it. It is made on first use, which for most jobs never comes."""
         if self._message is None:
-            self._message = JobMessage(self.claim, self.entry, self.args, self.kwargs, self.sent)
+            args, kwargs = self.args, self.kwargs
+            if self.has_parts:
+                args, kwargs = replaced((args, kwargs), Part.shown)
+            self._message = JobMessage(self.claim, self.entry, args, kwargs, self.sent)
         return self._message
 
     @property

@@ -22,6 +22,8 @@ from paceq.store.connection.size_cap import ALWAYS_FITS
 from paceq.store.records import Result, State
 from paceq.units import is_amount
 from paceq.values import messages
+from paceq.values.parts import Part
+from paceq.values.signature import unpack_call
 from paceq_worker.calls import refusals
 from paceq_worker.execution.attempt import Attempt, Ending
 from paceq_worker.execution.meaning import Cancelled, interpret
@@ -40,7 +42,10 @@ def after_value(attempt: Attempt, value: Any) -> Ending:
     plan, data = attempt.plan, None
     try:
         if plan.stores:
-            data = values.encode(value) if plan.is_paceq_job else messages.encode_result(value, plan.header is not None)
+            if plan.is_paceq_job:
+                data = values.encode(value, plan.broker.allows_binary)
+            else:
+                data = messages.encode_result(value, plan.header is not None, plan.broker.allows_binary)
             # The size is checked now, so that the hooks see the failure.
             if data and len(data) > ALWAYS_FITS and not plan.broker.stand_in:
                 plan.broker.store.check_size(len(data))
@@ -55,7 +60,7 @@ def after_value(attempt: Attempt, value: Any) -> Ending:
         return _counted(attempt, None, data)
 
     # Pipelines and callbacks pass the value on, perhaps to an actor that takes only plain JSON.
-    passed = values.decode(data) if data and plan.is_paceq_job else value
+    passed = values.decode(data, Part.shown) if data and plan.is_paceq_job else value
     plan.hooks.emit(plan.hooks.after_success, attempt.message, result=passed)
     if (outbox := attempt.outbox) and (unsent := outbox.error):
         outbox.sends.clear()
@@ -111,7 +116,7 @@ def rejected(attempt: Attempt, error: BaseException) -> Ending:
 def moved(attempt: Attempt) -> Ending:
     """Return the ending that sends a job to the lane of the limits that its producer did not know."""
     policy, header, old = attempt.plan.policy, attempt.plan.header, attempt.claim.route
-    keys, costs = policy.weigh((attempt.args, attempt.kwargs), attempt.notes)
+    keys, costs = policy.weigh(unpack_call(policy.signature, attempt.args, attempt.kwargs), attempt.notes)
     route = policy.batch_route(old.queue, header.name, header.limits) if header else policy.route(old.queue)
     # A job that was sent under an alias keeps it, because the store counts unfinished jobs by that name.
     route = msgspec.structs.replace(route, actor=old.actor)

@@ -6,6 +6,7 @@ from typing import Any
 from dramatiq import Message
 from dramatiq.common import q_name
 
+from paceq import values
 from paceq.context import Context
 from paceq.errors import InvalidInput
 from paceq.store.records import Send
@@ -43,6 +44,10 @@ class JobContext(Context):
     @property
     def cancelled(self) -> bool:
         return self._attempt.stopping is not None
+
+    @property
+    def sender_format(self) -> int:
+        return self._attempt.claim.route.sender_format
 
     @property
     def resource(self) -> Any:
@@ -119,12 +124,14 @@ class JobContext(Context):
         return True
 
     def _encode_retry(self, message: Any) -> bytes:
-        is_paceq_job = self._attempt.plan.is_paceq_job
+        attempt = self._attempt
+        is_paceq_job = attempt.plan.is_paceq_job
         if is_paceq_job and message is self.message:
             # The function may have changed its arguments in place, so they are read again from the stored job.
-            sent = messages.decode(self._attempt.entry.payload, True)
+            sent = messages.decode(attempt.entry.payload, True, None)
             message = message.copy(args=tuple(sent["args"]), kwargs=sent["kwargs"])
-        return messages.encode(message, is_paceq_job)
+        binary = values.always if attempt.has_parts else attempt.plan.broker.allows_binary
+        return messages.encode(message, is_paceq_job, binary)
 
     def _outbox(self) -> Outbox:
         self._attempt.outbox = self._attempt.outbox or Outbox()

@@ -32,6 +32,8 @@ from paceq.context import running
 from paceq.errors import InvalidInput
 from paceq.options.binding import Arguments
 from paceq.values import messages, notes
+from paceq.values.parts import MARK, Part, replaced
+from paceq.values.signature import unpack_call
 from paceq_worker.execution import endings, variables
 from paceq_worker.execution.attempt import Attempt, Ending
 from paceq_worker.execution.event_loop import run_on_loop
@@ -112,22 +114,27 @@ def _finish(attempt: Attempt, host: Host, value: Any, error: BaseException | Non
 
 
 def decode(attempt: Attempt) -> None:
-    """Read the payload into arguments, as plain JSON. A job that is unreadable or in the wrong lane ends here."""
+    """Read the payload into arguments, not yet restored. A job that is unreadable or in the wrong lane ends here."""
     plan, payload = attempt.plan, attempt.entry.payload
     try:
         if plan.fault:
             raise InvalidInput(plan.fault)
         if header := plan.header:
-            item = values.decode(payload)
+            if payload[:1] == MARK or (plan.has_params and header.params[:1] == MARK):
+                attempt.has_parts = True
+            item = values.decode(payload, None)
             # Each call gets params of its own, as it may change them.
-            params = values.decode(header.params) if plan.has_params else {}
+            params = values.decode(header.params, None) if plan.has_params else {}
             attempt.args, attempt.kwargs = (
                 ((item,), params) if header.column is None else call_of(item, header.column, params)
             )
             if plan.has_params or payload[-1:].isspace():  # A payload that has notes ends in white space.
                 attempt.notes = notes.attached(payload) + notes.attached(header.params)
         else:
-            attempt.sent = sent = messages.decode(payload, plan.is_paceq_job)
+            attempt.sent = sent = messages.decode(payload, plan.is_paceq_job, None)
+            if payload[:1] == MARK:
+                # The options may hold the later steps of a pipeline, with their arguments.
+                attempt.has_parts, sent["options"] = True, replaced(sent["options"], Part.shown)
             attempt.args, attempt.kwargs = tuple(sent["args"]), sent["kwargs"]
             if options := sent["options"]:
                 options.pop("retries", None)  # The store's count of attempts is the one that holds.
@@ -186,6 +193,8 @@ def run_hooks(attempt: Attempt, host: Host, earliest: float, latest: float) -> A
         if options := message.options | asked:
             attempt.plan = plan.with_options(options)
         args, kwargs = message.args, message.kwargs
+    if attempt.has_parts:
+        args, kwargs = unpack_call(plan.signature, args, kwargs)
     if plan.signature is None:
         return args, kwargs
     try:

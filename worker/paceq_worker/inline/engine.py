@@ -75,6 +75,10 @@ class InlineEngine:
         self._unique: dict[str | None, _Job] = {}  # The last job that was sent with each `unique` key.
         self._sent_on_loop: deque[_Job] = deque()  # Those that async jobs sent, and that have yet to run.
 
+    def allows_format_2(self, may_stamp: bool) -> bool:
+        """Values travel as they do in a fleet that has no process of an earlier release."""
+        return True
+
     # Single jobs
 
     def send(self, send: Send, entry: bytes, address: str | None = None) -> str:

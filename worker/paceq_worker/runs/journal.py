@@ -4,6 +4,8 @@ A journal is two files in `.paceq/runs/`. `ID.json` is its `State`, and is repla
 line for each outcome, in the order in which they came: `[index, item, value, error, attempts]`. If an item has several
 lines, the last one counts. Lines are synced before the store frees their outcomes, so a crash loses no result.
 
+A line is JSON even if the store had binary. White space at its end then holds the dtypes of the value's arrays.
+
 To find a line by its item's index, `load` builds a table of offsets in a temporary file. So memory does not grow with
 the run.
 
@@ -24,16 +26,18 @@ from typing import IO, Self
 
 import msgspec
 
+from paceq import values
 from paceq.batches.rows import Row
 from paceq.errors import InvalidInput, StoreError
 from paceq.outcome import CANCELLED, Error
 from paceq.store.local.directory import prepare_directory
+from paceq.values import dtypes
 
 FORMAT = 1
 _PAGE_BYTES = 1 << 20  # About the most memory that one page of rows takes.
 
 _OPEN = os.O_RDWR | os.O_APPEND | os.O_CREAT
-_LINE = b"[%d,%b,%b,%b,%d]\n"
+_LINE = b"[%d,%b,%b,%b,%d]%b\n"
 _decode_line = msgspec.json.Decoder(tuple[int, msgspec.Raw, msgspec.Raw, Error | None, int]).decode
 _SPAN = struct.Struct("<QI")  # A line's offset and length in bytes. Both are 0 if the item has no line.
 
@@ -83,7 +87,8 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def _line_of(row: Row) -> bytes:
-    return _LINE % (row.index, row.item, row.value or b"null", msgspec.json.encode(row.error), row.attempts)
+    value, spaces = dtypes.take_apart(row.value or b"null")
+    return _LINE % (row.index, values.as_json(row.item), value, msgspec.json.encode(row.error), row.attempts, spaces)
 
 
 class Journal:
@@ -210,8 +215,10 @@ class Journal:
         offset, size = _SPAN.unpack(os.pread(self._spans.fileno(), _SPAN.size, index * _SPAN.size))
         if not size:
             return None
-        _, item, value, error, attempts = _decode_line(os.pread(self._file, size, offset))
-        return Row(index, bytes(item), None if error else bytes(value), error, attempts)
+        line = os.pread(self._file, size, offset)
+        _, item, value, error, attempts = _decode_line(line)
+        spaces = line[line.rindex(b"]") + 1 : -1]
+        return Row(index, bytes(item), None if error else dtypes.put_together(bytes(value), spaces), error, attempts)
 
     def pages(self, start: int, stop: int) -> Iterator[list[Row]]:
         """Yield the outcomes from index `start` up to `stop`, in order. Items that have none are skipped."""
