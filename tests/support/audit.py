@@ -97,6 +97,9 @@ def audit(client, prefix):
         assert gate["turns"] == len(data[f"turns:{id}"])
     resting = {id for id, gate in gates.items() if gate.get("resting")}
     assert resting == {timer.removeprefix("gate:") for timer in timers if timer.startswith("gate:")}
+    for id in resting:
+        if line := data[f"line:{gates[id].get('line')}"]:
+            assert (gates[id]["turn"] + id).encode() in line
     in_turn = [member[16:] for member in members("ready")]
     assert sorted([*in_turn, *resting]) == sorted(id for id, gate in gates.items() if gate["turns"])
     for id in slots.keys() | {key.removeprefix("bucket:") for key in data if key.startswith("bucket:")}:

@@ -7,11 +7,12 @@
 -- Gives nothing.
 
 -- luacheck: globals meta
--- luacheck: read globals leases
+-- luacheck: read globals buckets leases resting
 -- luacheck: read globals args
 
 local paused = meta.paused or {}
 paused[args.name] = args.paused or nil
 meta.paused = next(paused) and paused or nil
+if not args.paused then buckets.wake(resting.paused_queues()) end
 leases.wake_all()
 return {}

@@ -23,6 +23,12 @@ local function name_keys()
     lanes = prefix .. 'lanes',
     -- A sorted set of the groups that have a lane in turn, as turn and id, by priority.
     ready = prefix .. 'ready',
+    -- A copy of `ready` per kind of worker, with only the groups that it serves. It expires.
+    view = family('view'),
+    -- A sorted set per queue of the views that cover it, by the end of their terms. It expires.
+    views = family('views'),
+    -- A sorted set per line of the groups that wait in it, in the form of `ready`. It expires.
+    line = family('line'),
     -- A sorted set per group of its lanes that are neither empty nor parked, next first.
     turns = family('turns'),
     -- A sorted set per group and bucket of the lanes parked there, until they are woken or empty.
@@ -84,7 +90,7 @@ local function name_keys()
     workers = prefix .. 'workers',
     -- A sorted set of the leases that have free slots, by how many jobs each runs.
     idle = prefix .. 'idle',
-    -- A set per lease of its queues and actors.
+    -- A set per lease of its queues and actors. A view has one too, which expires.
     serves = family('serves'),
     -- A hash per lease of the entries of its jobs, by lane id and job id.
     held = family('held'),

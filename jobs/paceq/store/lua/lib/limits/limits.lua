@@ -36,7 +36,7 @@ function limits.forget_numbers()
   buckets.forget_numbers()
 end
 
--- Has the limit's timer wake its parked lanes, since the new numbers may admit them.
+-- Has the limit's timer wake its resting groups and parked lanes, since the new numbers may admit them.
 function limits.changed(limit)
   limit.waking_from = '0'
   timers.set('limit', limit.id, now)
@@ -134,11 +134,12 @@ function limits.tidy()
   end
 end
 
--- After a change, wakes every key of the limit that has parked lanes, a step at a time.
+-- After a change, wakes the groups that wait for the limit, and then its keys that have parked lanes, a step at a time.
 function timers.handlers.limit(name)
   local limit = limits.get(name)
   -- With no declaration no lane waits, and the record may not last long enough to keep the cursor.
   if not limit.declared then return end
+  buckets.wake(buckets.get(name))
   local pattern = 'bucket:' .. name:gsub('%p', '\\%0') .. '|*'
   local scanned = call('ZSCAN', keys.timers, limit.waking_from or '0', 'MATCH', pattern, 'COUNT', STEP)
   for i = 1, #scanned[2], 2 do call('ZADD', keys.timers, now, scanned[2][i]) end

@@ -6,14 +6,22 @@
 -- lease.
 --
 -- A lane that a key blocks is parked, and the claim goes on to the next. A shared limit blocks the whole group, which
--- stays first in line so that it is served as soon as the limit has room.
+-- keeps its turn so that it is served as soon as the limit has room.
+--
+-- A claim passes over only a few groups that it cannot take from. Further ones that are blocked or paused rest
+-- (resting.lua), and those that the worker does not serve are left out of what it reads (ready.lua).
 
 -- luacheck: globals claim groups
--- luacheck: read globals admit batches buckets entries jobs keys lanes leases limits memory rotation throttle trials
+-- luacheck: read globals admit batches buckets entries jobs keys lanes leases limits memory ready resting rotation
+-- luacheck: read globals throttle trials
 -- luacheck: read globals NEVER STEP STEP_BYTES args attach call ceil db max meta min now set_fields
 
--- A claim looks at this many blocked groups each time. Further ones rest, if no other group shares their limit.
-local CROWD = 16
+-- A claim looks at this many blocked or paused groups each time, which costs less than resting them for a short wait.
+local MOST_BLOCKED = 4
+-- A claim passes over this many groups that the worker does not serve, before the worker gets a view without them.
+local MOST_UNSERVED = 16
+-- A worker that is full wakes others for this many of the groups that it leaves.
+local HANDED_ON = 8
 
 -- A worker that finishes a full claim within this many seconds is running very short jobs.
 local QUICK = 0.01
@@ -22,9 +30,10 @@ local QUICK = 0.01
 --   lanes_left       How many more lanes it may examine, so that it does not hold Redis for long.
 --   bytes_left       How many more bytes of entries it may hand over.
 --   known_batches    The set of the batches whose headers the worker has.
---   blocked_groups   How many groups it has found blocked.
+--   blocked_groups   How many groups it has found blocked or paused.
+--   unserved_groups  How many groups it has found that the worker does not serve.
 --   whole_turns      Whether one lane may fill all the slots.
-local lanes_left, bytes_left, known_batches, blocked_groups, whole_turns
+local lanes_left, bytes_left, known_batches, blocked_groups, unserved_groups, whole_turns
 
 -- Moves the admitted jobs from the lane to the lease, and adds them to the reply.
 local function hand_over(lease, lane, group, grant)
@@ -49,7 +58,8 @@ local function hand_over(lease, lane, group, grant)
   })
 end
 
--- Claims up to `wanted` jobs of the lane. Returns how many it took, and whether the whole group is blocked.
+-- Claims up to `wanted` jobs of the lane. Returns how many it took, and whether to stop serving the group. If a shared
+-- limit is the cause, it also returns that bucket and when to look again.
 local function serve_lane(lease, lane, group, wanted)
   if lane.batch and not batches.is_running(lane.batch) then
     -- The batch has been stopped, and its sweep will empty the lane.
@@ -78,18 +88,19 @@ local function serve_lane(lease, lane, group, wanted)
     rotation.take_turn(lane)
   end
   if blocker and not blocker.key then
-    buckets.add_waiter(blocker, group.id)
-    claim.look_again = min(claim.look_again, grant.look_again)
-    groups.blocked[group.id] = grant.look_again
-    if grant.count == 0 then
-      blocked_groups = blocked_groups + 1
-      if blocked_groups > CROWD and limits.is_private(blocker.limit) then groups.rest(group, grant.look_again) end
-      -- The lane stays first in line and keeps any wake-up, so it is served as soon as the limit has room.
-      return 0, true
-    end
+    -- A lane that got nothing stays first and keeps any wake-up, so it is served as soon as the limit has room.
+    if grant.count > 0 then rotation.pass_wake_up(lane) end
+    return grant.count, true, blocker, grant.look_again
   end
   rotation.pass_wake_up(lane)
-  return grant.count, blocker and not blocker.key
+  return grant.count
+end
+
+-- Counts a group that can give nothing, and returns whether it is to rest. Suspects never do, since one that waited
+-- for an empty worker would hold up its line.
+local function should_rest(group)
+  blocked_groups = blocked_groups + 1
+  return not group.alone and (group.line or blocked_groups > MOST_BLOCKED)
 end
 
 -- Returns how many of the group's waiting jobs its shared limits have slots for.
@@ -119,30 +130,52 @@ end
 
 -- Claims up to `wanted` jobs from the group's lanes in turn. Returns how many it took.
 local function serve_group(lease, group, wanted)
-  local taken, blocked = 0, false
+  local taken, blocked, blocker, look_again = 0, false, nil, nil
   while taken < wanted and group.turns > 0 and not blocked and lanes_left > 0 do
     local open = min(wanted - taken, room(group))
     local turns = call('ZRANGE', keys.turns(group.id), 0, open - 1)
     local each = whole_turns and open or ceil(open / #turns)
     for _, id in ipairs(turns) do
       local count
-      count, blocked = serve_lane(lease, db.lanes:get(id), group, min(each, wanted - taken))
-      -- A blocked group is not counted. It stays first in line, so the same groups would use up every call.
+      count, blocked, blocker, look_again = serve_lane(lease, db.lanes:get(id), group, min(each, wanted - taken))
+      -- A blocked group is not counted. It keeps its turn, so the same groups would use up every call.
       taken, lanes_left = taken + count, lanes_left - (blocked and 0 or 1)
       if blocked or taken == wanted or lanes_left <= 0 then break end
     end
   end
   if taken > 0 and group.turn then groups.rotate(group) end
+  if blocker then groups.blocked[group.id] = look_again end
+  if blocker and taken == 0 and should_rest(group) then
+    resting.begin(group, blocker, look_again)
+  elseif blocker then
+    buckets.add_waiter(blocker, group.id)
+    claim.look_again = min(claim.look_again, look_again)
+  else
+    resting.leave_line(group)
+  end
   return taken
 end
 
--- Whether this worker may claim from the group: it has a lane in turn, nothing has paused it, and the worker serves it.
-local function is_open(lease, group)
-  if group.turns == 0 or (meta.paused and meta.paused[group.queue]) then return false end
+-- If the group's queue or one of its keyed limits is paused, returns the bucket that is woken when that ends.
+local function pause_of(group)
+  if meta.paused and meta.paused[group.queue] then return resting.paused_queues() end
   for _, spec in ipairs(group.limits) do
-    if spec.keyed and limits.numbers(spec.name).paused then return false end
+    if spec.keyed and limits.numbers(spec.name).paused then return buckets.get(spec.name) end
   end
-  return leases.serves(lease.id, group)
+end
+
+-- Returns whether this worker may claim from the group: it has a lane in turn, the worker serves it, and nothing has
+-- paused it. It sets aside a group that is one too many to pass over.
+local function examine(lease, group)
+  if group.turns == 0 or group.resting then return false end
+  if not leases.serves(lease.id, group) then
+    unserved_groups = unserved_groups + 1
+    if unserved_groups > MOST_UNSERVED and not lease.view then ready.use_view(lease) end
+    return false
+  end
+  local pause = pause_of(group)
+  if pause and should_rest(group) then resting.begin(group, pause, NEVER) end
+  return not pause
 end
 
 -- Serves a group of suspects, each of which must run in an otherwise empty process. One worker, the `drainer`, stops
@@ -167,10 +200,10 @@ local function serve_level(lease, ids, free)
   while #ids > 0 and free > 0 do
     local wanting_more = {}
     for i, id in ipairs(ids) do
-      local group = free > 0 and db.groups:get(id)
+      local group = free > 0 and lanes_left > 0 and db.groups:get(id)
       if group and group.alone then
-        if is_open(lease, group) and serve_suspect(lease, group) then return 0 end
-      elseif group and (shares[id] or is_open(lease, group)) then
+        if examine(lease, group) and serve_suspect(lease, group) then return 0 end
+      elseif group and (shares[id] or examine(lease, group)) then
         shares[id] = shares[id] or fair_share(lease, group)
         local wanted = min(shares[id], ceil(free / (#ids - i + 1)))
         local taken = serve_group(lease, group, wanted)
@@ -188,6 +221,18 @@ local function serve_level(lease, ids, free)
   return free
 end
 
+-- Called when the worker is full. Others are woken for the work that it left, and for permits that come due.
+local function hand_on(lease)
+  for id, look_again in pairs(groups.blocked) do
+    if look_again < NEVER and not db.groups:get(id).resting then groups.blocked[id], groups.hinted[id] = nil, true end
+  end
+  if call('EXISTS', keys.idle) == 0 then return end
+  local ids, more = ready.first(HANDED_ON)
+  for _, id in ipairs(ids) do groups.hinted[id] = true end
+  -- A worker that was idle may have been the one that was woken for a group further back.
+  if more and lease.idle then leases.wake_all() end
+end
+
 -- Claims up to `free` jobs for the lease, and attaches their entries. It leaves its results in these fields of `claim`:
 --   grants       The `Grant`s, in the order of the attached entries.
 --   fields       The field of `keys.held` under which each entry is kept.
@@ -199,7 +244,7 @@ function claim.fill(lease, free)
   claim.headers = {}
   claim.look_again = NEVER
   lanes_left, known_batches = 4 * STEP, {}
-  bytes_left, blocked_groups = STEP_BYTES, 0
+  bytes_left, blocked_groups, unserved_groups = STEP_BYTES, 0, 0
   for _, id in ipairs(args.known_batches or {}) do known_batches[id] = true end
 
   -- With very short jobs, dividing a claim among lanes takes longer than running the jobs. So each lane then gets a
@@ -207,22 +252,22 @@ function claim.fill(lease, free)
   whole_turns = lease.running == 0 and now - (lease.filled or 0) < QUICK
   if lease.running == 0 then lease.alone = nil end
   if lease.alone then free = 0 end
-  local levels = free > 0 and groups.ready() or {}
-  for _, ids in ipairs(levels) do free = serve_level(lease, ids, free) end
+  local has_read = free > 0
+  ready.begin(lease, free)
+  while free > 0 and lanes_left > 0 do
+    local ids = ready.next_level()
+    if not ids then break end
+    free = serve_level(lease, ids, free)
+  end
   if lanes_left <= 0 then claim.look_again = now end
 
   if free > 0 then
     call('ZADD', keys.idle, lease.running, lease.id)
+    lease.idle, claim.look_again = true, min(claim.look_again, lease.view_until or NEVER)
     return
   end
   if #claim.grants > 0 then lease.filled = #claim.fields == lease.running and now or nil end
   call('ZREM', keys.idle, lease.id)
-  for _, ids in ipairs(levels) do
-    -- This worker is full, so others are woken for the work that it left and for permits that come due.
-    for i = 1, min(#ids, 8) do groups.hint(ids[i]) end
-  end
-  for id, look_again in pairs(groups.blocked) do
-    if look_again < NEVER then groups.blocked[id] = nil end
-  end
-  claim.look_again = NEVER
+  if has_read then hand_on(lease) end
+  lease.idle, claim.look_again = nil, NEVER
 end

@@ -1,14 +1,14 @@
 -- A lane group, or group, holds the lanes that have the same queue, actor, priority and list of limits.
 --
 -- Claims rotate over groups and check a group's shared limits once, so the cost of a claim does not depend on how many
--- lanes or jobs there are. A group is in that rotation, `keys.ready`, while it has a lane in turn and is not resting.
--- It exists only while it has a job.
+-- lanes or jobs there are. A group is in that rotation (ready.lua) while it has a lane in turn and is not resting
+-- (resting.lua). It exists only while it has a job.
 --
 -- Stored data calls a group a gate: in the field `gate`, the key `gates` and the timer kind `gate`.
 
 -- luacheck: globals groups timers
--- luacheck: read globals keys limits
--- luacheck: read globals call db each_call min now short_hash
+-- luacheck: read globals limits ready resting
+-- luacheck: read globals db each_call now short_hash
 
 local rotated
 each_call(function()
@@ -38,47 +38,21 @@ function groups.open(route, alone)
   return group
 end
 
--- Takes a blocked group out of the rotation until it is hinted, or until `time`. It keeps its turn.
-function groups.rest(group, time)
-  group.resting = true
-  call('ZREM', keys.ready, group.turn .. group.id)
-  -- The rest is short, so that a change of the limit still acts within a second.
-  timers.set('gate', group.id, min(time, now + 0.8))
-end
-
-local function stop_resting(group)
-  if group and group.resting then
-    group.resting = nil
-    timers.clear('gate', group.id)
-    call('ZADD', keys.ready, group.priority, group.turn .. group.id)
-  end
-end
-
 -- Notes that the group may have work for an idle worker.
 function groups.hint(group_id)
-  stop_resting(db.groups:get(group_id))
+  resting.rouse(db.groups:get(group_id))
   groups.hinted[group_id] = true
 end
 timers.handlers.gate = groups.hint
 
 -- Puts the group behind the others of its priority, or out of the rotation if it has no lane in turn.
 function groups.rotate(group)
-  stop_resting(group)
-  if group.turn then call('ZREM', keys.ready, group.turn .. group.id) end
+  resting.rouse(group)
+  resting.leave_line(group)
+  if group.turn then ready.remove(group) end
   rotated = rotated + 1
-  -- Members that have the same score sort as text, so a time in front of the id puts them in order.
   group.turn = group.turns > 0 and string.format('%016.0f', now * 1e6 + rotated) or nil
-  if group.turn then call('ZADD', keys.ready, group.priority, group.turn .. group.id) end
-end
-
--- Returns the ids of the groups in the rotation, as one list for each priority, most urgent first.
-function groups.ready()
-  local listed, levels, priority = call('ZRANGE', keys.ready, 0, -1, 'WITHSCORES'), {}, nil
-  for i = 1, #listed, 2 do
-    if listed[i + 1] ~= priority then levels[#levels + 1], priority = {}, listed[i + 1] end
-    table.insert(levels[#levels], listed[i]:sub(17))
-  end
-  return levels
+  if group.turn then ready.add(group) end
 end
 
 -- Drops the groups that this call has emptied, with their declarations.

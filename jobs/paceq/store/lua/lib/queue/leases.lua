@@ -34,6 +34,9 @@ function leases.describe(id, worker)
   limits.declare(worker.limits, 1)
   if before then limits.declare(before.limits, -1) end
   holders.reconsider()
+  -- A view lacks the groups that the worker has only now come to serve.
+  local lease = db.leases:get(id)
+  if lease then lease.view, lease.view_until = nil, nil end
   for _, queue in ipairs(worker.queues) do call('SADD', keys.serves(id), 'queue:' .. queue) end
   for _, actor in ipairs(worker.actors) do call('SADD', keys.serves(id), 'actor:' .. actor) end
 end
@@ -44,7 +47,7 @@ function leases.open(id, worker)
 end
 
 -- Whether the lease's worker has both the group's queue and its actor. So a job for a newer deploy waits for a worker
--- that knows it.
+-- that knows it. `id` may also be that of a view (ready.lua).
 function leases.serves(id, group)
   local found = call('SMISMEMBER', keys.serves(id), 'queue:' .. group.queue, 'actor:' .. group.actor)
   return found[1] + found[2] == 2
