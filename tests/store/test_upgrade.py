@@ -12,6 +12,7 @@ from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
 
 import paceq
@@ -152,3 +153,18 @@ def test_each_release_resumes_a_run_of_arrays_from_the_journal_of_the_other(old,
     assert run(spawn, 2) == ["called", "0.0:float64", "0.5:float32"]
     assert run(old, 3) == ["called", "0.0:float64", "0.5:float64", "1.0:float64"]
     assert run(spawn, 4) == ["called", "0.0:float64", "0.5:float32", "1.0:float64", "1.5:float32"]
+
+
+def test_arrays_go_as_json_while_a_worker_of_the_release_is_live(broker, old):
+    Path("arrays.py").write_text(
+        "import numpy, paceq\n"
+        "@paceq.job(actor_name='add')\n"
+        "def add(vector: numpy.ndarray, more: bytes) -> numpy.ndarray:\n"
+        "    return vector + len(more)\n"
+    )
+    add = runpy.run_path("arrays.py")["add"]
+    old("-m", "paceq_cli", "worker", "arrays.py")
+    wait_until(lambda: Inspector().overview().workers)
+    vector = numpy.array([1, 2], "float32")
+    results = [paceq.result(add.send(vector, b"ab"), 60), *add.map([vector], params={"more": b"ab"})]
+    assert [each.tolist() for each in results] == [[3, 4]] * 2
