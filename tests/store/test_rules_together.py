@@ -101,6 +101,7 @@ def test_many_lanes_that_wait_for_memory_do_not_hold_back_other_jobs(driver, mon
     (held,) = worker.exchange(1)
     small = driver.send(route(actor="b", priority=1))
     exchange = driver.store.exchange
+    monkeypatch.setattr(driver.store.connection, "permits_transactions", lambda: False)  # A full server refuses them.
     monkeypatch.setattr(driver.store, "exchange", lambda args, *rest: exchange(replace(args, full=True), *rest))
     worker.exchange(0, held.end(value=b"1" * 300_000))
     driver.wait(1)

@@ -244,7 +244,8 @@ def test_a_result_may_be_kept_for_ever(driver):
     assert driver.store.job_result(done)[0]
 
 
-def test_one_call_moves_a_bounded_size_of_large_jobs(driver):
+def test_one_call_moves_a_bounded_size_of_large_jobs(driver, monkeypatch):
+    monkeypatch.setattr(driver.store.connection, "permits_transactions", lambda: False)  # The payloads stay inline.
     place, lanes = driver.open("batch", route()), route()
     large = [pack(msgspec.structs.replace(entry(i), payload=bytes(3 << 20))) for i in range(12)]
     driver.store.append(place, lanes, [ChunkPart(12)], 0, "", large)

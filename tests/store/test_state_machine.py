@@ -19,7 +19,7 @@ from audit import audit
 from driver import Driver, entry, route
 from leaks import assert_no_leaks
 from paceq.outcome import Error
-from paceq.store import Store, pack
+from paceq.store import Store, pack, payloads
 from paceq.store.records import BatchPosition, LimitSpec, Numbers, Report, Result, Route, Send
 from servers import Server
 
@@ -241,6 +241,7 @@ class Machine(RuleBasedStateMachine):
     def each_job_is_pending_or_has_its_one_outcome(self):
         self.excuse_costly()
         for job, finished in self.stored_outcomes():
+            assert not finished or finished.entry.payload in (job.id.encode(), b"")
             outcome = finished and (finished.result.state, finished.result.value)
             if outcome and not job.outcome:  # the store ended it, and needs a reason
                 assert not job.held
@@ -266,8 +267,9 @@ class Machine(RuleBasedStateMachine):
         self.excuse_costly()
         return job
 
-    @initialize(route=routes, chunk=st.lists(items, min_size=4, max_size=8))
-    def begin(self, route, chunk):
+    @initialize(route=routes, chunk=st.lists(items, min_size=4, max_size=8), apart=st.booleans())
+    def begin(self, route, chunk, apart):
+        payloads.LARGE = 0 if apart else 4096  # With `apart`, every payload is stored apart, however small.
         self.driver.worker()
         self.submit(route, chunk, None, seal=True)
 
@@ -579,7 +581,8 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(0 if "PACEQ_TEST_EXAMPLES" in os.environ else 300)
-def test_the_promises_hold_at_every_step(tmp_path):
+def test_the_promises_hold_at_every_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(payloads, "LARGE", payloads.LARGE)  # The machine changes it.
     seen = Counter()
     options = settings(
         max_examples=int(os.environ.get("PACEQ_TEST_EXAMPLES", 80)),

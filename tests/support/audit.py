@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 
 import msgspec
 
+from references import check_references
 from schema import check_fields
 
 STATES = ("waiting", "delayed", "running")
@@ -29,14 +30,16 @@ local reads = {string = {'GET'}, hash = {'HGETALL'}, set = {'SMEMBERS'}, list = 
 local found = {}
 for _, key in ipairs(redis.call('KEYS', ARGV[1] .. '*')) do
   local read = reads[redis.call('TYPE', key).ok] or {'ZRANGE', 0, -1}
-  found[#found + 1] = {key:sub(#ARGV[1] + 1), redis.call(read[1], key, unpack(read, 2))}
+  found[#found + 1] = {key:sub(#ARGV[1] + 1), redis.call(read[1], key, unpack(read, 2)), redis.call('PTTL', key)}
 end
 return found
 """
 
 
 def audit(client, prefix):
-    data = defaultdict(list, {key.decode(): value for key, value in client.eval(_DUMP, 0, prefix)})
+    dump = client.eval(_DUMP, 0, prefix)
+    data = defaultdict(list, {key.decode(): value for key, value, _ in dump})
+    check_references(data, expiring={key.decode() for key, _, ttl in dump if ttl >= 0})
 
     def members(key):
         return {member.decode() for member in data[key]}

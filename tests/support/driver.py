@@ -44,6 +44,7 @@ class Held:
     permit: Permit
 
     def report(self, ending, *blobs, **fields):
+        fields |= {"batch": self.grant.batch, "may_stamp": self.route.sender_format >= 2}
         return Report(self.grant.lane, [self.entry.id], ending, len(blobs), permit=self.permit, **fields), blobs
 
     def end(self, state="succeeded", value=b"1", **fields):

@@ -5,6 +5,7 @@ views/         a function for each script that only inspects
 records/       the structs that cross between Python and Lua
 lease.py       a process's hold on jobs and slots, kept by numbered exchanges
 formats.py     when a namespace is raised to a newer stored format
+payloads.py    large items, arguments and values, which are stored apart so that Lua never touches them
 inbox.py       wake-ups, so that nothing polls
 connection/    reaching the server, calling a script, and outlasting an outage
 local/         the server that starts itself when no URL is given

@@ -8,9 +8,9 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import TypeVar
 
-from msgspec import msgpack, structs
+from msgspec import structs
 
 from paceq.context import running
 from paceq.errors import StoreError, StoreFull
@@ -18,12 +18,14 @@ from paceq.store import arguments
 from paceq.store.connection.connection import Connection
 from paceq.store.connection.patience import BRIEF, Patience
 from paceq.store.connection.size_cap import ALWAYS_FITS
+from paceq.store.connection.transaction import Transaction
 from paceq.store.connection.urls import Client
 from paceq.store.connection.wire import NoReply, ScriptArgs, pack
 from paceq.store.constants import PAGE, STEP
 from paceq.store.formats import Formats
 from paceq.store.inbox import Inbox
 from paceq.store.local.server import Access
+from paceq.store.payloads import PayloadGone, Payloads
 from paceq.store.records import (
     Action,
     BatchPosition,
@@ -44,7 +46,11 @@ from paceq.store.records import (
     Waiting,
 )
 
-_decode_finished = msgpack.Decoder(Finished).decode
+T = TypeVar("T")
+
+# How many times outcomes are read if a payload has gone before it is fetched. Its job has then been deleted or retried,
+# so the next reply no longer has it.
+_READS = 5
 _its_id = attrgetter("id")
 
 
@@ -55,6 +61,7 @@ class Store:
         self.connection = Connection(url, namespace, client)
         self.namespace = self.connection.namespace
         self._formats = Formats(self.connection)
+        self.payloads = Payloads(self.connection, self._formats)
         self._inbox: Inbox | None = None  # None until something waits.
         self._largest_taken = ALWAYS_FITS  # The most bytes that the server is known to take in one call.
 
@@ -91,25 +98,51 @@ class Store:
         """
         return self._formats.allows_2(may_stamp)
 
-    def _call_even_if_full(self, name: str, args: arguments.MayBeFullArgs, *rest: Any) -> tuple[Any, list[Any]]:
+    def _call_even_if_full(
+        self,
+        name: str,
+        args: arguments.MayBeFullArgs,
+        reply: type[T],
+        blobs: Sequence[bytes],
+        patience: Patience,
+        replicate: bool,
+        transaction: Transaction | None,
+    ) -> tuple[T, list[bytes]]:
         """Call a script. If the server is out of memory, let the script decide what it still takes: see memory.lua."""
         with suppress(StoreFull):
-            return self.connection.call(name, args, *rest)
-        return self.connection.call(f"{name}_when_full", structs.replace(args, full=True), *rest)
+            return self.connection.call(name, args, reply, bytes, blobs, patience, replicate, None, transaction)
+        args = structs.replace(args, full=True)
+        return self.connection.call(f"{name}_when_full", args, reply, bytes, blobs, patience, replicate)
+
+    def read_outcomes(
+        self, name: str, args: ScriptArgs, reply: type[T], patience: Patience = BRIEF, items: bool = True
+    ) -> tuple[T, list[Finished]]:
+        """Call a script whose attachments are outcomes. `Payloads.outcomes` explains `items`."""
+        tries = _READS
+        while True:
+            answer, found = self.connection.call(name, args, reply, bytes, (), patience)
+            try:
+                return answer, self.payloads.outcomes(found, patience, items)
+            except PayloadGone:
+                if not (tries := tries - 1):
+                    raise
 
     # Single jobs
 
     def send(self, send: Send, entry: bytes, address: str | None = None) -> str | None:
         """Store a job. Return its id, or that of the twin which stands for it, or None if its backlog is full."""
         name, args = "send", arguments.SendArgs(send, address)
+        transaction = self.payloads.for_send(entry)
         while True:
             try:
-                return self.connection.call(name, args, arguments.Sent, object, (entry,), BRIEF, True, _its_id)[0].id
+                return self.connection.call(
+                    name, args, arguments.Sent, bytes, (entry,), BRIEF, True, _its_id, transaction
+                )[0].id
             except StoreFull:
                 if args.full or not (job := running.get()):
                     raise
             # A full server still takes a send from a running job, so that a job which has started can finish.
-            name, args.full = "send_when_full", True
+            name, args.full, transaction = "send_when_full", True, None
             args.sender = arguments.Sender(id=job.id) if job.index is None else arguments.Sender(batch=job.batch)
 
     def check_size(self, size: int) -> None:
@@ -124,9 +157,10 @@ class Store:
     ) -> tuple[Finished | None, bool]:
         """Return the job's outcome if it has one, and whether it is still to finish."""
         if address and (delivered := self.inbox.take_result(job_id)):
-            return _decode_finished(delivered), False
+            with suppress(PayloadGone):
+                return self.payloads.outcomes([delivered], patience)[0], False
         args = arguments.JobResultArgs(job_id, address, address and self.inbox.serial_of(job_id))
-        reply, found = self.connection.call("job_result", args, arguments.JobResultReply, Finished, patience=patience)
+        reply, found = self.read_outcomes("job_result", args, arguments.JobResultReply, patience)
         return found[0] if found else None, reply.pending
 
     def control_jobs(self, action: Action, ids: Sequence[str]) -> tuple[int, int]:
@@ -176,7 +210,8 @@ class Store:
     ) -> None:
         """Add a chunk of items to a batch. `BatchAppendArgs` explains the arguments."""
         args = arguments.BatchAppendArgs(position.id, position.writer, position.offset, route, parts, rejected, digest)
-        self._call_even_if_full("batch_append", args, NoReply, object, blobs, patience, True)
+        transaction = self.payloads.for_chunk(position.id, blobs, len(blobs) - 2 * rejected)
+        self._call_even_if_full("batch_append", args, NoReply, blobs, patience, True, transaction)
 
     def report_batch(
         self, position: BatchPosition, news: News, patience: Patience = BRIEF, accepts: str | None = None
@@ -197,17 +232,28 @@ class Store:
         *,
         failed_only: bool = False,
         skip_pending: bool = False,
+        items: bool = True,
     ) -> tuple[Page, list[Finished]]:
-        """Return a batch's outcomes in order, up to the first item that has none yet."""
+        """Return a batch's outcomes in order, up to the first item that has none yet.
+
+        Without `items`, the large items that succeeded are not fetched, and JSON's null stands for each.
+        """
         args = arguments.BatchReadArgs(name, start, count, address, failed_only, skip_pending)
-        return self.connection.call("batch_read", args, Page, Finished, patience=patience)
+        return self.read_outcomes("batch_read", args, Page, patience, items)
 
     def take_outcomes(
-        self, name: str, free: list[str], count: int = PAGE, address: str | None = None, patience: Patience = BRIEF
+        self,
+        name: str,
+        free: list[str],
+        count: int = PAGE,
+        address: str | None = None,
+        patience: Patience = BRIEF,
+        *,
+        items: bool = True,
     ) -> tuple[Page, list[Finished]]:
         """Free those of a streamed batch's outcomes that the caller has, and return others, in any order."""
         args = arguments.BatchTakeArgs(name, free, count, address)
-        return self.connection.call("batch_take", args, Page, Finished, patience=patience)
+        return self.read_outcomes("batch_take", args, Page, patience, items)
 
     def control_batch(self, action: Action, name: str) -> int:
         """Cancel, retry or delete a batch. Return how many items that concerns."""
@@ -225,7 +271,9 @@ class Store:
         self, args: arguments.ExchangeArgs, blobs: Sequence[bytes] = (), patience: Patience = BRIEF
     ) -> tuple[Exchanged, list[Entry | bytes]]:
         """Renew a lease, commit its reports and claim jobs. The claimed entries are attached, and then any headers."""
-        return self._call_even_if_full("exchange", args, Exchanged, Entry | bytes, blobs, patience)
+        transaction = self.payloads.for_reports(args.reports, blobs)
+        reply, attached = self._call_even_if_full("exchange", args, Exchanged, blobs, patience, False, transaction)
+        return reply, self.payloads.claimed(attached, patience)
 
     def renew(self, leases: list[str]) -> None:
         """Keep leases alive for processes that are not making exchanges."""

@@ -76,7 +76,9 @@ def _report(attempt: Attempt) -> Report:
 
 
 def _add(outgoing: Outgoing, report: Report, attempts: list[Attempt]) -> None:
-    if any(spec.auto for spec in attempts[0].claim.route.limits):  # An automatic limit learns from the timings.
+    claim = attempts[0].claim
+    report.batch, report.may_stamp = claim.grant.batch, claim.route.sender_format >= 2
+    if any(spec.auto for spec in claim.route.limits):  # An automatic limit learns from the timings.
         report.runs = [
             Timing(each.claim.time, each.ended - each.started, each.ending.overloaded)
             for each in attempts

@@ -7,6 +7,7 @@ A call passes through these steps, each of which has a module:
 
     wire.py        packs the arguments, and later decodes the reply or raises the script's refusal
     functions.py   runs the script by name, and loads it if the server lacks it
+    transaction.py stores the call's large payloads together with the script, if it has any
     sockets.py     sends one command, once, to the namespace's master
     replicas.py    waits until replicas have the write, if the caller asked for that
     size_cap.py    after a failure, finds out whether the call was too large for the server
@@ -19,18 +20,21 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from msgspec import structs
 from redis import RedisCluster, exceptions
 
-from paceq.errors import InvalidInput, NotReplicated, StoreUnavailable
+from paceq.errors import InvalidInput, NotReplicated, StoreError, StoreUnavailable
 from paceq.store.connection import topology
 from paceq.store.connection.functions import Functions
 from paceq.store.connection.outage import Outage
-from paceq.store.connection.patience import BRIEF, Patience
+from paceq.store.connection.patience import BRIEF, ONCE, Patience
 from paceq.store.connection.replicas import LAG, Confirmation, Replicas
 from paceq.store.connection.size_cap import raise_if_too_large
 from paceq.store.connection.sockets import FollowUp, Sockets
+from paceq.store.connection.transaction import Transaction, is_permitted
 from paceq.store.connection.urls import Client, check_server, connect, redact, required_replicas
 from paceq.store.connection.wire import REFUSAL_START, ScriptArgs, decoder, pack, raise_if_refusal
 from paceq.store.local.server import Access, LocalStore, open_local
@@ -66,6 +70,7 @@ class Connection:
         self._local: dict[Access, LocalStore] = {}  # The uses of the local store that this holds open.
         self._reached = False  # Whether the server has ever answered, and passed its checks.
         self._replicas: Replicas | None = None  # None where no call waits for replicas.
+        self._transacts: bool | None = None  # Whether the server permits transactions, or None until it is asked.
 
     @property
     def location(self) -> str:
@@ -95,13 +100,17 @@ class Connection:
         name: str,
         args: ScriptArgs,
         reply: type[T],
-        attached: type[A] = object,  # type: ignore[assignment]
+        attached: type[A] = bytes,  # type: ignore[assignment]
         blobs: Sequence[bytes] = (),
         patience: Patience = BRIEF,
         replicate: bool = False,
         accepted: Callable[[T], str | None] | None = None,
+        transaction: Transaction | None = None,
     ) -> tuple[T, list[A]]:
         """Run the script `name`. Return its reply and its attachments, decoded as the types `reply` and `attached`.
+
+        Attachments of the type `bytes` are left packed. A `transaction` is the same call in a quicker form, which is
+        tried first.
 
         With `replicate`, this waits for the store's replicas. A call that accepts work also passes `accepted`, which
         returns that work's id from the reply. Under `?replicas=N`, it raises `NotReplicated` if too few have the work.
@@ -116,7 +125,8 @@ class Connection:
                 args.replicate = True
                 confirmation = Confirmation(self._replicas, accepts_work=accepted is not None)
 
-        parts = self.persist(self._run, patience, name, (b"1", self._key, pack(args), *blobs), confirmation)
+        parts = self._try_transaction(name, args, transaction, confirmation) if transaction else None
+        parts = parts or self.persist(self._run, patience, name, (b"1", self._key, pack(args), *blobs), confirmation)
         packed = parts.pop()
         if packed.startswith(REFUSAL_START):
             raise_if_refusal(packed)
@@ -127,7 +137,18 @@ class Connection:
                 f"confirmed it within {LAG:g} s; check the replicas of the store at {self.location}",
                 id,
             )
-        return answer, parts and list(map(decoder(attached), parts))  # type: ignore[arg-type]
+        return answer, parts if attached is bytes else parts and list(map(decoder(attached), parts))  # type: ignore[arg-type]
+
+    def read(self, command: tuple[bytes, ...], patience: Patience = BRIEF) -> Any:
+        """Run a plain command that changes nothing, and return its reply."""
+        return self.persist(Sockets.execute, patience, command)
+
+    def permits_transactions(self) -> bool:
+        """Whether `call` may be given a transaction. The server is asked once. While it is away, the answer is no."""
+        if self._transacts is None:
+            with suppress(StoreError):
+                self._transacts = self.persist(lambda sockets: is_permitted(sockets.master()), ONCE)
+        return bool(self._transacts)
 
     def persist(self, command: Callable[..., T], patience: Patience = BRIEF, *arguments: Any) -> T:
         """Call `command(sockets, *arguments)`, and again while the store is unavailable and `patience` lasts.
@@ -155,6 +176,14 @@ class Connection:
         except (exceptions.ConnectionError, exceptions.ResponseError) as error:
             raise_if_too_large(error, self.functions, sockets, words, self.location)
             raise
+
+    def _try_transaction(self, name: str, args: ScriptArgs, transaction: Transaction, then: FollowUp | None) -> Any:
+        """Make one try at a script in a transaction. Return None if it fails: the plain call then finds out why."""
+        words = (b"1", self._key, pack(structs.replace(args, staged=transaction.references)), *transaction.blobs)
+        if sockets := self._sockets:
+            with suppress(exceptions.RedisError, exceptions.RedisClusterException):
+                return self.functions.run(sockets, name, words, then, transaction)
+        return None
 
     def _connect(self) -> Sockets:
         with _opening:

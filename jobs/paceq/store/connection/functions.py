@@ -9,6 +9,7 @@ from redis import exceptions
 from paceq.errors import StoreUnavailable
 from paceq.store.connection import scripts
 from paceq.store.connection.sockets import FollowUp, Sockets
+from paceq.store.connection.transaction import Transaction
 from paceq.store.connection.urls import translate
 
 log = logging.getLogger("paceq.store")
@@ -20,20 +21,27 @@ class Functions:
     def __init__(self) -> None:
         self.available = True  # False once the server is known to take no functions from this user.
 
-    def run(self, sockets: Sockets, name: str, words: tuple[bytes, ...], then: FollowUp | None = None) -> Any:
+    def run(
+        self,
+        sockets: Sockets,
+        name: str,
+        words: tuple[bytes, ...],
+        then: FollowUp | None = None,
+        transaction: Transaction | None = None,
+    ) -> Any:
         """Run a script once. `words` are what follows its name in the command: the keys, arguments and blobs."""
         while self.available:
             try:
-                return sockets.execute((b"FCALL", scripts.function_name(name), *words), then)
+                return sockets.execute((b"FCALL", scripts.function_name(name), *words), then, transaction)
             except exceptions.ResponseError as error:
                 if not re.search("Function not found|unknown command|'fcall'", str(error), re.IGNORECASE):
                     raise
                 self.available = "not found" in str(error) and _install(sockets)
         sha, source = scripts.standalone(name)
         try:
-            return sockets.execute(("EVALSHA", sha, *words), then)
+            return sockets.execute(("EVALSHA", sha, *words), then, transaction)
         except exceptions.NoScriptError:
-            return sockets.execute(("EVAL", source, *words), then)
+            return sockets.execute(("EVAL", source, *words), then, transaction)
 
 
 def _install(sockets: Sockets) -> bool:

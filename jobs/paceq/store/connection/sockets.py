@@ -14,6 +14,7 @@ import redis
 from redis import exceptions
 
 from paceq.store.connection import topology
+from paceq.store.connection.transaction import Transaction
 from paceq.store.connection.urls import REPLY_TIMEOUT, Client
 
 # A step that must follow a command on the same socket, as WAIT must. It is given the pool and the socket.
@@ -38,10 +39,13 @@ class Sockets:
         """Return a client of the one server that takes the namespace's writes."""
         return topology.master_of(self.client, self._prefix)
 
-    def execute(self, command: tuple[Any, ...], then: FollowUp | None = None) -> Any:
-        """Run a command on the namespace's master, exactly once, and return its reply."""
+    def execute(
+        self, command: tuple[Any, ...], then: FollowUp | None = None, transaction: Transaction | None = None
+    ) -> Any:
+        """Run a command on the namespace's master, exactly once, and return its reply. It ends any `transaction`."""
+        request = transaction.pack(command) if transaction else hiredis.pack_command(command)
         if (pool := self._pool) is None:
-            return _execute_borrowed(self.master().connection_pool, command, then)
+            return _execute_borrowed(self.master().connection_pool, request, then, transaction)
         try:
             socket = self._idle.pop()
         except IndexError:
@@ -51,8 +55,8 @@ class Sockets:
             self._drop_all(socket)
             socket = borrow(pool)
         try:
-            socket.send_packed_command([hiredis.pack_command(command)], False)  # False skips the health check.
-            reply = socket.read_response()
+            socket.send_packed_command([request], False)  # False skips the health check.
+            reply = transaction.read(socket) if transaction else socket.read_response()
             if then:
                 then(pool, socket)
         except exceptions.OutOfMemoryError:
@@ -79,15 +83,15 @@ def borrow(pool: Any) -> Any:
     return pool.get_connection("FCALL") if redis.VERSION < (5, 3) else pool.get_connection()
 
 
-def _execute_borrowed(pool: Any, command: tuple[Any, ...], then: FollowUp | None) -> Any:
-    """Run a command on a socket that goes straight back to its pool."""
+def _execute_borrowed(pool: Any, request: bytes, then: FollowUp | None, transaction: Transaction | None) -> Any:
+    """Run a packed command on a socket that goes straight back to its pool."""
     socket = borrow(pool)
     try:
-        socket.send_packed_command([hiredis.pack_command(command)])
+        socket.send_packed_command([request])
         # The application's client may have no timeout, and would wait for a dead server for ever.
         if socket.socket_timeout is None and not socket.can_read(REPLY_TIMEOUT):
             raise exceptions.TimeoutError(f"no reply within {REPLY_TIMEOUT} s")
-        reply = socket.read_response()
+        reply = transaction.read(socket) if transaction else socket.read_response()
         if then:
             then(pool, socket)
         return reply

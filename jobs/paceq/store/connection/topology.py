@@ -31,8 +31,12 @@ def can_fail_over(client: Client) -> bool:
 
 
 def is_moving(client: Client | None, error: Exception) -> bool:
-    """Whether a Cluster answered that the namespace is on its way to another node (ASK), or has arrived (MOVED)."""
-    return isinstance(client, RedisCluster) and isinstance(error, exceptions.AskError | exceptions.MovedError)
+    """Whether a Cluster answered that the namespace is on its way to another node (ASK), or has arrived (MOVED).
+
+    A read of several keys gets TRYAGAIN in place of ASK while only some of them have left.
+    """
+    moving = exceptions.AskError | exceptions.MovedError | exceptions.TryAgainError
+    return isinstance(client, RedisCluster) and isinstance(error, moving)
 
 
 def rediscover(client: Client | None, error: Exception) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from paceq import errors
+from paceq.store.records import Reference
 
 pack = msgpack.Encoder().encode
 
@@ -22,13 +23,15 @@ REFUSAL_START = b"\x82"
 class ScriptArgs(Struct, omit_defaults=True, kw_only=True, gc=False):
     """The arguments that every script takes. Each script has a subclass that adds its own.
 
-    A field at its default is left out, and so is nil in Lua. The connection sets the two fields here.
+    A field at its default is left out, and so is nil in Lua. The connection sets the fields here.
     """
 
     # The time to use in place of the server's, in seconds since the epoch. It is None except in tests.
     now: float | None = None
     # Whether the caller will wait for replicas. The script then writes something, even if it changes nothing.
     replicate: bool = False
+    # The payloads that are stored just before the script, in the same transaction. None means that there are none.
+    staged: list[Reference] | None = None
 
 
 class NoReply(Struct, array_like=True):

@@ -65,6 +65,8 @@ class Report(Struct, omit_defaults=True):
     limit: str | None = None  # For "throttled", the limit that the job blamed. With None, the store chooses.
     runs: list[Timing] | None = None  # The timings of the attempts, or None if no limit needs them.
     error: Error | None = None  # What an item's attempt raised, or None. Most reports give only its type.
+    batch: str | None = None  # The `Grant.batch` of the jobs, with which their large payloads are stored.
+    may_stamp: bool = False  # Whether this release sent the jobs, so that their payloads may raise the format.
 
 
 class Requests(Struct, omit_defaults=True):

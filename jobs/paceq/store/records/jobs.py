@@ -36,6 +36,15 @@ class Send(Struct, omit_defaults=True):
     max_pending: int | None = None  # The send is refused while the actor has this many unfinished jobs. None is no cap.
 
 
+class Reference(Struct, array_like=True, gc=False):
+    """What stands for a payload that is stored apart. Only the store sees one: see payloads.py."""
+
+    name: str  # Its field in its batch's hash or, for a single job, the end of its key.
+    size: int  # Its bytes.
+    batch: str | None  # The store's own id of its batch, or None for a single job.
+    mark: bool = True  # No text ends with the byte that this packs to, so Lua can tell most payloads by their last.
+
+
 class Entry(Struct, array_like=True, gc=False):
     """A stored job or item. entries.lua relies on the order of the fields."""
 

@@ -56,7 +56,7 @@ class _Listed(Scanned):
 def batch(store: Store, name: str, index: int | None = None, failures: int = 0) -> tuple[BatchView, list[Finished]]:
     """Return a batch, with the outcome of the item `index`, or those of up to so many `failures`."""
     args = _BatchArgs(name, None if index is None else str(index), failures or None)
-    return store.connection.call("inspect_batch", args, BatchView, Finished)
+    return store.read_outcomes("inspect_batch", args, BatchView)
 
 
 def unfinished_batches(store: Store) -> list[BatchView]:

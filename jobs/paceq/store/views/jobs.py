@@ -1,6 +1,8 @@
 """Single jobs: one by its id, and those that failed."""
 
-from msgspec import Raw, Struct, msgpack
+from typing import cast
+
+from msgspec import Struct
 
 from paceq.store.connection.wire import ScriptArgs
 from paceq.store.records import Entry, Finished
@@ -40,15 +42,18 @@ class _FailedReply(Struct):
 
 def job(store: Store, job_id: str) -> tuple[JobView, list[Finished]]:
     """Return where a job is, and a list that holds its outcome if it has one."""
-    return store.connection.call("inspect_job", _JobArgs(job_id), JobView, Finished)
+    return store.read_outcomes("inspect_job", _JobArgs(job_id), JobView)
 
 
 def entry(store: Store, job_id: str) -> Entry | None:
     """Return a job as it is stored, or None if it is unknown. One that succeeded has no payload."""
-    view, found = store.connection.call("inspect_job", _JobArgs(job_id, entry=True), JobView, Raw)
+    view, found = store.connection.call("inspect_job", _JobArgs(job_id, entry=True), JobView, bytes)
     if not found:
         return None
-    return msgpack.decode(found[0], type=Entry) if view.group else msgpack.decode(found[0], type=Finished).entry
+    if view.group:
+        # If the job succeeds just now, its payload is gone and is given as empty, as it would be a moment later.
+        return cast("Entry", store.payloads.claimed(found)[0])
+    return next((finished.entry for finished in job(store, job_id)[1]), None)
 
 
 def failed(
@@ -56,5 +61,5 @@ def failed(
 ) -> tuple[list[Finished], str | None]:
     """Return some jobs that failed, newest first, and the `after` with which to go on. See `_FailedArgs`."""
     args = _FailedArgs(count, actor, within, after)
-    reply, found = store.connection.call("inspect_failed", args, _FailedReply, Finished)
+    reply, found = store.read_outcomes("inspect_failed", args, _FailedReply)
     return found, reply.after

@@ -12,7 +12,7 @@
 --   blobs        The entries of the parts, and then an entry and a result for each rejected item.
 -- Gives nothing, or a refusal.
 
--- luacheck: read globals batches entries groups jobs lanes memory
+-- luacheck: read globals batches entries groups jobs lanes memory payloads
 -- luacheck: read globals FORMAT args next_blob
 
 local batch, problem = batches.check_writer(args.id, args.writer, args.offset)
@@ -23,6 +23,7 @@ if args.full and not memory.takes_chunk(batch) then return memory.refusal() end
 for _, part in ipairs(args.parts) do
   local list = {}
   for i = 1, part.count do list[i] = next_blob() end
+  for _, packed in ipairs(args.staged and list or {}) do payloads.adopt(payloads.of_entry(packed)) end
   local group = groups.open(args.route)
   group.sender_format = FORMAT
   jobs.queue(lanes.open(group, batch.id, part.keys), list)

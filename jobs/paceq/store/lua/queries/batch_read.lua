@@ -10,7 +10,7 @@
 --                  wake-up comes when the batch ends.
 -- Gives a `Page` with the outcomes attached, or a refusal.
 
--- luacheck: read globals batches entries inbox keys
+-- luacheck: read globals batches entries inbox keys payloads
 -- luacheck: read globals PAGE_BYTES args attach call min
 
 local batch, problem = batches.find(args.name)
@@ -18,7 +18,7 @@ if not batch then return problem end
 
 local index, last, size = args.start, min(args.start + args.count, batch.total) - 1, 0
 -- The step starts small and grows, so that a collector behind a slow item reads one field and not a thousand.
-local step = 1
+local step, has_references = 1, payloads.has_any(batch)
 while index <= last and size < PAGE_BYTES do
   local ids = {}
   for i = index, min(index + step - 1, last) do ids[#ids + 1] = i end
@@ -30,7 +30,9 @@ while index <= last and size < PAGE_BYTES do
     if finished and not (args.failed_only and entries.state_of_finished(finished) == 'succeeded') then
       attach(finished)
     end
-    index, size = index + 1, size + #(finished or '')
+    index = index + 1
+    if finished then size = size + (has_references and payloads.finished_size(finished) or #finished) end
+    if size >= PAGE_BYTES then break end
   end
   step = min(4 * step, 128)
 end

@@ -8,7 +8,7 @@
 --   after    Optional. The cursor that the page before gave.
 -- Gives `now`, and `after` if there may be more, with the outcomes attached.
 
--- luacheck: read globals keys singles
+-- luacheck: read globals keys payloads singles
 -- luacheck: read globals NEVER args attach call now
 
 local rank = 0
@@ -27,7 +27,7 @@ for i = 1, #listed, 2 do
   local done = call('GET', keys.done(listed[i]))
   if done and (not args.actor or singles.origin(done).actor == args.actor) then
     attach(done)
-    found = found + 1
+    found, bytes = found + 1, bytes + payloads.finished_size(done) - #done
   end
   bytes, after = bytes + #(done or ''), listed[i + 1] .. ' ' .. listed[i]
 end

@@ -40,23 +40,24 @@ function entries.finished(packed, result, origin)
   return struct.pack('>BBI4', origin and 0x95 or 0x93, 0xce, #packed) .. packed .. result .. (origin or '')
 end
 
-local function end_of_entry(finished)
+-- Returns the position of the last byte of the entry inside an outcome.
+function entries.end_in_finished(finished)
   return 6 + struct.unpack('>I4', finished, 3)
 end
 
 -- Returns the entry inside an outcome, as `read` does.
 function entries.of_finished(finished)
-  return entries.read(finished:sub(7, end_of_entry(finished)))
+  return entries.read(finished:sub(7, entries.end_in_finished(finished)))
 end
 
 function entries.state_of_finished(finished)
-  local _, state = cmsgpack.unpack_one(finished, end_of_entry(finished) + 1)
+  local _, state = cmsgpack.unpack_one(finished, entries.end_in_finished(finished) + 1)
   return state
 end
 
 -- Returns the outcome's state, its number of attempts, and its `Error` if it has one.
 function entries.result_of_finished(finished)
-  return select(2, cmsgpack.unpack_limit(finished, 3, end_of_entry(finished) + 1))
+  return select(2, cmsgpack.unpack_limit(finished, 3, entries.end_in_finished(finished) + 1))
 end
 
 -- Whether this outcome is of an item that had no JSON form. Its `repr` was stored in its stead, and the job must never

@@ -59,6 +59,8 @@ local function name_keys()
     actors = prefix .. 'actors',
     -- A single job's outcome. It expires.
     done = family('done'),
+    -- A single job's large arguments or value, by the name in its reference. It goes or expires with the outcome.
+    payload = family('payload'),
     -- A sorted set of failed single jobs by time. A timer removes each when its outcome expires.
     failures = prefix .. 'failures',
 
@@ -79,6 +81,8 @@ local function name_keys()
     outcomes = family('outcomes'),
     -- A sorted set per batch of the indexes that did not succeed. It goes with the outcomes.
     failed = family('failed'),
+    -- A hash per batch of its large items and values, by the names in their references. It goes with the outcomes.
+    payloads = family('payloads'),
     -- The first error that an item of a batch raised. It goes with the batch, or expires.
     first_error = family('first_error'),
     -- The tombstone of a batch that expired or was deleted. It expires.

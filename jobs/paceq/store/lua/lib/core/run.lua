@@ -4,13 +4,14 @@
 -- times is written once, and one that the call has emptied is deleted in one place.
 
 -- luacheck: globals db run
--- luacheck: read globals buckets groups lanes leases lifecycle limits
+-- luacheck: read globals buckets groups lanes leases lifecycle limits payloads
 -- luacheck: read globals FORMAT args begin_call end_call meta refusal
 
 -- `writes` is false for a script that has the flag `no-writes`. The body returns the reply.
 function run.script(body, writes, call_keys, call_words)
   begin_call(call_keys, call_words)
   if meta.format > FORMAT then
+    payloads.tidy()
     return end_call(refusal('StoreError', string.format(
       'this namespace holds data in format %d, and this paceq reads up to format %d: upgrade paceq',
       meta.format, FORMAT)))
@@ -24,6 +25,7 @@ function run.script(body, writes, call_keys, call_words)
     groups.tidy()
     limits.tidy()
     buckets.save()
+    payloads.tidy()
     -- The caller will wait for replicas with WAIT, which covers only what its own connection wrote. A repeated call
     -- changes nothing, so one record is written again to give WAIT something to cover.
     if args.replicate then db.meta.stored.meta = nil end

@@ -12,8 +12,8 @@
 -- (resting.lua), and those that the worker does not serve are left out of what it reads (ready.lua).
 
 -- luacheck: globals claim groups
--- luacheck: read globals admit batches buckets entries jobs keys lanes leases limits memory ready resting rotation
--- luacheck: read globals throttle trials
+-- luacheck: read globals admit batches buckets entries jobs keys lanes leases limits memory payloads ready resting
+-- luacheck: read globals rotation throttle trials
 -- luacheck: read globals NEVER STEP STEP_BYTES args attach call ceil db max meta min now set_fields
 
 -- A claim looks at this many blocked or paused groups each time, which costs less than resting them for a short wait.
@@ -42,7 +42,7 @@ local function hand_over(lease, lane, group, grant)
     local field = lane.id .. entries.id(packed)
     fields[2 * i - 1], fields[2 * i], claim.fields[claimed + i] = field, packed, field
     attach(packed)
-    bytes_left = bytes_left - #packed
+    bytes_left = bytes_left - (meta.format > 1 and payloads.entry_size(packed) or #packed)
   end
   if bytes_left <= 0 then lanes_left = 0 end
   set_fields(keys.held(lease.id), fields)

@@ -5,7 +5,8 @@
 -- if and only if the ending is committed.
 
 -- luacheck: globals finish
--- luacheck: read globals auto batches buckets entries groups jobs keys lanes leases memory rate singles throttle
+-- luacheck: read globals auto batches buckets entries groups jobs keys lanes leases memory payloads rate singles
+-- luacheck: read globals throttle
 -- luacheck: read globals args call db next_blob
 
 -- A function for each `Ending`. It is given the lane, the report, the jobs' entries and the report's
@@ -84,6 +85,17 @@ local function read_blobs(count)
   return blobs
 end
 
+-- Adopts the payloads that a report brings. A new entry has a payload of its own, so that of the old one goes.
+local function swap_payloads(report, list, blobs, outbox)
+  if report.ending == 'retry' or report.ending == 'moved' then
+    payloads.delete(payloads.of_entry(list[1]))
+    payloads.adopt(payloads.of_entry(blobs[1]))
+  elseif args.staged then
+    for _, result in ipairs(blobs) do payloads.adopt(payloads.of_result(result)) end
+  end
+  for _, packed in ipairs(outbox) do payloads.adopt(payloads.of_entry(packed)) end
+end
+
 -- Commits one report, and reads its blobs.
 function finish.apply(lease, report)
   local blobs, outbox = read_blobs(report.blobs or 0), read_blobs(#(report.sends or {}))
@@ -102,6 +114,7 @@ function finish.apply(lease, report)
     leases.hold(lease, lane, -#list)
   end
   if args.full then memory.charge_report(lane, report, list, blobs, outbox) end
+  swap_payloads(report, list, blobs, outbox)
   inform_limits(lane, report, list)
   if report.error then lane = batches.note_error(lane, report.error) end
   endings[report.ending](lane, report, list, blobs)

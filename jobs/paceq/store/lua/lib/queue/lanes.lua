@@ -9,8 +9,8 @@
 -- moves them to the front when they are due.
 
 -- luacheck: globals lanes timers
--- luacheck: read globals buckets entries groups keys rotation
--- luacheck: read globals STEP STEP_BYTES call ceil db each_call max min now short_hash
+-- luacheck: read globals buckets entries groups keys payloads rotation
+-- luacheck: read globals STEP STEP_BYTES call ceil db each_call max meta min now short_hash
 
 local sequence
 each_call(function() sequence = 0 end)
@@ -50,7 +50,8 @@ end
 -- Returns what the lane's list or sorted set holds for this entry. For a single job that is its id, and the entry is
 -- stored apart.
 local function member(lane, packed)
-  if #packed > (lane.largest or 0) then lane.largest = #packed end
+  local size = meta.format > 1 and payloads.entry_size(packed) or #packed
+  if size > (lane.largest or 0) then lane.largest = size end
   if lane.batch then return packed end
   local id = entries.id(packed)
   call('HSET', keys.entries, id, packed)

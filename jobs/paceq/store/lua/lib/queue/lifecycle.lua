@@ -90,6 +90,7 @@ local function review(batch)
     if not batch.streamed then
       call('PEXPIRE', keys.outcomes(batch.id), milliseconds(batch.keep))
       call('PEXPIRE', keys.failed(batch.id), milliseconds(batch.keep))
+      call('PEXPIRE', keys.payloads(batch.id), milliseconds(batch.keep))
     end
   end
   -- A batch that was stopped before it was sealed is over once its producer has gone too.

@@ -8,7 +8,7 @@
 -- `args.full` says that the server is full: the caller sets it once the server has refused the plain call.
 
 -- luacheck: globals claim memory meta
--- luacheck: read globals batches entries keys rotation
+-- luacheck: read globals batches entries keys payloads rotation
 -- luacheck: read globals call db each_call min now refusal
 
 -- The bytes that a batch or group may add to a full server before its jobs must wait.
@@ -34,7 +34,7 @@ function memory.charge_report(lane, report, list, blobs, outbox)
   local bytes = entries.bytes(blobs) + entries.bytes(outbox)
   local replaced = report.ending == 'retry' or report.ending == 'moved'
   if replaced or (report.ending == 'succeeded' and not lane.batch) then
-    bytes = bytes - entries.bytes(list)
+    for _, packed in ipairs(list) do bytes = bytes - payloads.entry_size(packed) end
   elseif lane.batch then
     bytes = bytes + OUTCOME * #blobs
   end

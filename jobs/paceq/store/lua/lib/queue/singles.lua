@@ -6,8 +6,8 @@
 -- `keys.done`, which expires.
 
 -- luacheck: globals singles timers
--- luacheck: read globals entries groups inbox jobs keys lanes leases twins
--- luacheck: read globals FORMAT call db milliseconds now
+-- luacheck: read globals entries groups inbox jobs keys lanes leases payloads twins
+-- luacheck: read globals FORMAT args call db meta milliseconds now
 
 -- Changes the count of an actor's unfinished jobs, and wakes the producers that wait for its backlog to shrink.
 local function count_pending(name, change)
@@ -42,10 +42,16 @@ function singles.enter(lane, packed)
   return true
 end
 
--- Deletes the job's outcome. Returns whether it had one.
-function singles.forget_outcome(id)
+-- Deletes the job's outcome with its payloads, but keeps the arguments `for_retry`. Returns whether it had one.
+function singles.forget_outcome(id, for_retry)
+  local done = call('GETDEL', keys.done(id))
+  if done then
+    local arguments, value = payloads.of_finished(done)
+    if for_retry then payloads.persist(arguments) else payloads.delete(arguments) end
+    payloads.delete(value)
+  end
   if call('ZREM', keys.failures, id) == 1 then timers.clear('failure', id) end
-  return call('DEL', keys.done(id)) == 1
+  return done and true
 end
 
 -- The entry of an unfinished job and, if it is running, the id of the lease that holds it.
@@ -87,6 +93,7 @@ function singles.send(send, packed)
   end
   if done then singles.forget_outcome(entry.id) end
   if send.unique then twins.take_key(entry.id, send.unique) end
+  if args.staged then payloads.adopt(payloads.of_entry(packed)) end
   local group = store(send, entry.id == given_id and packed or entries.write(entry))
   group.sender_format = FORMAT
   return entry.id
@@ -99,7 +106,7 @@ function singles.follow_up(send, packed)
   local entry = entries.read(packed)
   entry.since = now + (send.delay or 0)
   while call('HEXISTS', keys.jobs, entry.id) == 1 or retriable_outcome(entry.id) do twins.rename(entry) end
-  call('DEL', keys.done(entry.id))
+  if call('EXISTS', keys.done(entry.id)) == 1 then singles.forget_outcome(entry.id) end
   store(send, entries.write(entry))
 end
 
@@ -111,6 +118,14 @@ local function origin_of(group, unique)
     ended = now, unique = unique,
   })
   return origin .. struct.pack('>BI4', 0xce, #origin)
+end
+
+-- Has the payloads of a job that has ended expire with its outcome, after `ttl`, or deletes them if that is nil.
+local function settle_payloads(state, packed, result, ttl)
+  local arguments, value = payloads.of_entry(packed), payloads.of_result(result)
+  if not (arguments or value) then return end
+  if ttl and state ~= 'succeeded' then payloads.expire(arguments, ttl) else payloads.delete(arguments) end
+  if ttl then payloads.expire(value, ttl) else payloads.delete(value) end
 end
 
 -- Ends jobs that all have one state, and wakes whoever waits for them. `list` holds their entries and `results` their
@@ -136,6 +151,7 @@ function singles.record(group, state, ids, list, results, keep)
         timers.set('failure', id, now + keep)
       end
     end
+    if meta.format > 1 then settle_payloads(state, list[i], results[i], stored[i] and ttl) end
     watches[i] = keys.watch('job:' .. id)
   end
   count_pending(group.actor, -call('HDEL', keys.jobs, unpack(ids)))
@@ -182,7 +198,7 @@ function singles.retry(id)
   local done = retriable_outcome(id)
   if not done then return false end
   local origin = singles.origin(done)
-  singles.forget_outcome(id)
+  singles.forget_outcome(id, true)
   if origin.unique and call('HEXISTS', keys.unique, origin.unique) == 0 then twins.take_key(id, origin.unique) end
   jobs.queue(jobs.unresolved_lane(origin), {entries.renewed(done)})
   return true

@@ -5,12 +5,8 @@
 -- call that merely has the id of an unfinished job is stored under a new id.
 
 -- luacheck: globals twins
--- luacheck: read globals entries jobs keys lanes singles
+-- luacheck: read globals entries jobs keys lanes payloads singles
 -- luacheck: read globals call db now short_hash
-
-local function payload(entry)
-  return entry.packed:sub(entry.offset + 1)
-end
 
 -- A twin that was sent with a delay moves up to the time of the new send. One that waits for a retry keeps its backoff.
 local function bring_forward(id, delay)
@@ -46,7 +42,7 @@ function twins.find(send, entry)
     local other = entries.read(singles.entry(entry.id))
     -- A send that is repeated because its reply was lost has the same time.
     if other.since == entry.since then return entry.id end
-    local is_same_call = payload(other) == payload(entry) and not singles.is_cancelled(entry.id)
+    local is_same_call = payloads.read(other) == payloads.read(entry) and not singles.is_cancelled(entry.id)
     if is_same_call then twin = entry.id else twins.rename(entry) end
   end
   if not twin and send.unique then

@@ -1,0 +1,191 @@
+"""Keeping large payloads out of Lua, which copies and hashes every byte of each string that it touches.
+
+A payload is an item, a message or a value. A large one is stored by a plain command, in the same transaction as the
+script (connection/transaction.py), and the script gets a `Reference` in its place. A reader fetches the bytes by
+another plain command after the script's reply. lua/lib/core/payloads.lua says how long they live. Code above the store
+sees only bytes.
+
+The inline form is always valid too. So a transaction is tried once, and if it fails for any reason, the call is made
+again with its payloads inline. Outages, full servers and caps on size therefore need no rules of their own here.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import ValidationError, convert, msgpack
+
+from paceq.errors import StoreError
+from paceq.store.connection.connection import Connection
+from paceq.store.connection.patience import BRIEF, Patience
+from paceq.store.connection.transaction import Transaction
+from paceq.store.connection.wire import pack
+from paceq.store.formats import Formats
+from paceq.store.records import Entry, Finished, Reference, Report, Result
+
+# A blob of more bytes than this has its payload stored apart. For smaller ones, the further round trip of each reader
+# costs more than Lua does.
+LARGE = 4096
+# The seconds for which a single job's payload stays if its script never runs. The script lifts this.
+_UNADOPTED = b"60"
+
+# These read an `Entry` and a `Result` without copying the payload, which is the last field of each.
+_split_entry = msgpack.Decoder(tuple[Any, Any, Any, Any, Any, Any, memoryview]).decode
+_split_result = msgpack.Decoder(tuple[Any, Any, Any, memoryview | None]).decode
+# These refuse a reference, so that what has none is decoded in one quick step.
+_inline_claimed = msgpack.Decoder(Entry | bytes).decode
+_inline_outcome = msgpack.Decoder(Finished).decode
+
+
+class _Blob(NamedTuple):
+    """A blob whose payload may be stored apart."""
+
+    position: int  # Its place among the call's blobs.
+    batch: str | None  # The store's own id of the batch to which it belongs, or None for a single job.
+    is_result: bool = False  # Whether it is a `Result`. Otherwise it is an `Entry`.
+
+
+class PayloadGone(StoreError):
+    """A reference's bytes are not there, most likely because its job was deleted or retried just after it was read."""
+
+
+class Payloads:
+    """Swaps one namespace's large payloads for references on their way in, and back on their way out.
+
+    Each `for_` method returns the transaction for a call, or None if the call is to be made inline.
+    """
+
+    def __init__(self, connection: Connection, formats: Formats) -> None:
+        self._connection, self._formats = connection, formats
+        self._prefix = connection.prefix.encode()
+
+    # Writing
+
+    def for_send(self, entry: bytes) -> Transaction | None:
+        return self._transaction([entry], [_Blob(0, None)], may_stamp=True) if len(entry) > LARGE else None
+
+    def for_chunk(self, batch: str, blobs: list[bytes], count: int) -> Transaction | None:
+        """The first `count` blobs are the entries of the items to queue."""
+        if not _has_large(blobs):
+            return None
+        return self._transaction(blobs, [_Blob(position, batch) for position in range(count)], may_stamp=True)
+
+    def for_reports(self, reports: list[Report], blobs: Sequence[bytes]) -> Transaction | None:
+        if not _has_large(blobs):
+            return None
+        movable = list(_movable_blobs(reports))
+        # A large payload is reason to raise the format only if this release sent the job that it comes from.
+        may_stamp = any(report.may_stamp and len(blobs[blob.position]) > LARGE for report, blob in movable)
+        return self._transaction(blobs, [blob for _, blob in movable], may_stamp)
+
+    def _transaction(self, blobs: Sequence[bytes], movable: list[_Blob], may_stamp: bool) -> Transaction | None:
+        large = [blob for blob in movable if len(blobs[blob.position]) > LARGE]
+        if not (large and self._connection.permits_transactions() and self._formats.allows_2(may_stamp)):
+            return None
+        # The names are new for each transaction, so one that repeats an earlier call can only add and drop its own.
+        token, transaction = os.urandom(8).hex(), Transaction(list(blobs), [], [], [])
+        by_batch: dict[str | None, dict[bytes, memoryview]] = {}
+        for position, batch, is_result in large:
+            *head, payload = (_split_result if is_result else _split_entry)(blobs[position])
+            if payload:
+                reference = Reference(f"{token}{position}", len(payload), batch)
+                transaction.blobs[position] = pack((*head, reference))
+                transaction.references.append(reference)
+                by_batch.setdefault(batch, {})[reference.name.encode()] = payload
+        for batch, payloads in by_batch.items():
+            self._add_commands(transaction, batch, payloads)
+        return transaction
+
+    def _add_commands(self, transaction: Transaction, batch: str | None, payloads: dict[bytes, memoryview]) -> None:
+        if batch:
+            key = self._batch_key(batch)
+            transaction.writes.append((b"HSET", key, *[word for pair in payloads.items() for word in pair]))
+            transaction.undo.append((b"HDEL", key, *payloads))
+        else:
+            by_key = {self._single_key(name): payload for name, payload in payloads.items()}
+            transaction.writes += [(b"SET", key, payload, b"EX", _UNADOPTED) for key, payload in by_key.items()]
+            transaction.undo.append((b"UNLINK", *by_key))
+
+    # Reading
+
+    def claimed(self, attached: list[bytes], patience: Patience = BRIEF) -> list[Entry | bytes]:
+        """Decode the entries and headers of an exchange.
+
+        A payload that is gone is given as empty, which no job can be run on. That happens only when the store would
+        ignore the job's outcome, as after the loss of the lease, or if the server has evicted the payload.
+        """
+        try:
+            return list(map(_inline_claimed, attached))
+        except ValidationError:
+            decoded = list(map(msgpack.decode, attached))
+        self._fetch([each for each in decoded if type(each) is list], patience)
+        return convert(decoded, list[Entry | bytes])
+
+    def outcomes(self, attached: list[bytes], patience: Patience = BRIEF, items: bool = True) -> list[Finished]:
+        """Decode outcomes, or raise `PayloadGone`. Without `items`, a success may have JSON's null as its item."""
+        try:
+            return list(map(_inline_outcome, attached))
+        except ValidationError:
+            decoded = list(map(msgpack.decode, attached))
+        holders: list[list[Any]] = []
+        for finished in decoded:
+            _, entry, result, *_ = finished
+            if _has_reference(entry) and not items and result[0] == "succeeded":
+                entry[-1] = b"null"
+            elif _has_reference(entry):
+                finished[0] += Reference(*entry[-1]).size  # So `entry_size` is that of the entry which is returned.
+            # A result that Lua made ends with its error, and has no value.
+            holders += (entry, result) if len(result) == len(Result.__struct_fields__) else (entry,)
+        if not self._fetch(holders, patience):
+            raise PayloadGone(
+                f"the store at {self._connection.location} has lost a job's arguments or value; "
+                "make sure that its maxmemory-policy is noeviction"
+            )
+        return convert(decoded, list[Finished])
+
+    def _fetch(self, holders: list[list[Any]], patience: Patience) -> bool:
+        """Put bytes in the place of each reference that ends one of `holders`. Return whether all were found."""
+        by_batch: dict[str | None, dict[bytes, list[list[Any]]]] = {}
+        for holder in filter(_has_reference, holders):
+            reference = Reference(*holder[-1])
+            by_batch.setdefault(reference.batch, {}).setdefault(reference.name.encode(), []).append(holder)
+        found_all = True
+        for batch, wanted in by_batch.items():
+            command = (
+                (b"HMGET", self._batch_key(batch), *wanted) if batch else (b"MGET", *map(self._single_key, wanted))
+            )
+            for alike, payload in zip(wanted.values(), self._connection.read(command, patience), strict=True):
+                found_all &= payload is not None
+                for holder in alike:
+                    holder[-1] = payload or b""
+        return found_all
+
+    # These two are `keys.payloads` and `keys.payload` in lua/lib/core/keys.lua.
+
+    def _batch_key(self, batch: str) -> bytes:
+        return b"%bpayloads:%b" % (self._prefix, batch.encode())
+
+    def _single_key(self, name: bytes) -> bytes:
+        return b"%bpayload:%b" % (self._prefix, name)
+
+
+def _has_large(blobs: Sequence[bytes]) -> bool:
+    return bool(blobs) and max(map(len, blobs)) > LARGE
+
+
+def _has_reference(holder: list[Any]) -> bool:
+    """Whether an entry or a result, decoded as a plain list, has a reference as its payload."""
+    return type(holder[-1]) is list
+
+
+def _movable_blobs(reports: list[Report]) -> Iterator[tuple[Report, _Blob]]:
+    """Yield the blobs of these reports that hold a payload. `Report` says in which order they come."""
+    start = 0
+    for report in reports:
+        sends, end = start + report.blobs, start + report.blobs + len(report.sends or ())
+        if report.ending in ("succeeded", "retry", "moved"):
+            for position in range(start, sends):
+                yield report, _Blob(position, report.batch, report.ending == "succeeded")
+        for position in range(sends, end):
+            yield report, _Blob(position, None)
+        start = end
