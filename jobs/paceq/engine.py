@@ -43,6 +43,7 @@ class Engine(Protocol):
         *,
         failed_only: bool = False,
         skip_pending: bool = False,
+        items: bool = True,
     ) -> tuple[Page, list[Finished]]: ...
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from paceq.batches.pacing import largest_outcome
 from paceq.batches.rows import Row, rows_of
 from paceq.batches.window import Window
 from paceq.batches.writer import BatchWriter
@@ -20,7 +21,7 @@ class Collector:
     not, and every further item comes back cancelled. That suits an input which is known to end.
 
     `on_outcomes` is called with each page of new outcomes. The store frees a page only at the next look, so an
-    outcome is always in the store or kept.
+    outcome is always in the store or kept. Without `items`, the rows of successes may lack their items.
     """
 
     def __init__(
@@ -29,13 +30,15 @@ class Collector:
         window: Window,
         *,
         read_on: bool,
+        items: bool = True,
         on_outcomes: Callable[[list[Row]], None] | None = None,
     ) -> None:
         self.writer, self.window = writer, window
         writer.on_large_item = window.weigh
         self.progress: Progress | None = None  # The store's counts at the last look, or None before the first.
         self.taken: list[str] = []  # The ids in the last page, which the next look frees.
-        self._read_on, self._on_outcomes = read_on, on_outcomes
+        self.largest = 0  # The bytes of the largest outcome in the last page that had any.
+        self._read_on, self._items, self._on_outcomes = read_on, items, on_outcomes
         self._page_size = 4  # It starts small, since the size of an outcome is not known yet.
 
     def look(self, address: str, patience: Patience = BRIEF) -> list[Row] | None:
@@ -43,7 +46,9 @@ class Collector:
         writer, window = self.writer, self.window
         stored = writer.stored  # Read before the call, since the writer goes on meanwhile.
         try:
-            page, found = writer.store.take_outcomes(writer.name, self.taken, self._page_size, address, patience)
+            page, found = writer.store.take_outcomes(
+                writer.name, self.taken, self._page_size, address, patience, items=self._items
+            )
             if page.progress.total < stored:
                 raise NotFound
         except NotFound:
@@ -63,8 +68,8 @@ class Collector:
             has_new_room = was_full and not window.is_full
             return None if window.expects_outcomes and not has_new_room else []
 
-        largest = max([each.entry_size + len(each.result.value or b"") for each in found])
-        self._page_size = max(1, min(PAGE, PAGE_BYTES // largest))
+        self.largest = largest_outcome(found)
+        self._page_size = max(1, min(PAGE, PAGE_BYTES // self.largest))
         if self._on_outcomes:
             self._on_outcomes(rows)
         return rows

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from paceq.batches.pacing import let_gather
+from paceq.batches.pacing import largest_outcome, let_gather
 from paceq.batches.rows import Row, rows_of
 from paceq.batches.writer import BatchWriter
 from paceq.broker import Broker, current_broker
 from paceq.context import refuse_to_wait_in_job
 from paceq.errors import Expired, Incomplete, InvalidInput, JobFailed, NotFound, StoreError
 from paceq.outcome import Outcome
+from paceq.result_backend import value_of
 from paceq.store import PAGE
 from paceq.store.connection.patience import BRIEF, FOREVER, Patience
 from paceq.store.records import Finished, Page, Progress
@@ -54,24 +55,36 @@ class Batch:
 
     def values(self) -> Iterator[Any]:
         """Yield each item's value in input order. Raises `JobFailed` at the first that has none."""
-        for outcome in self.outcomes():
-            if not outcome.ok:
-                raise JobFailed(outcome)
-            yield outcome.value
+        for page in self.pages(items=False):
+            assert self.progress
+            signature = self.broker.signature_of(self.progress.actor)
+            for row in page:
+                if row.error:
+                    raise JobFailed(row.decode(signature))
+                yield value_of(row.value, None, signature)
 
     def pages(
-        self, start: int = 0, *, wait: bool = True, failed_only: bool = False, tick: float | None = None
+        self,
+        start: int = 0,
+        *,
+        wait: bool = True,
+        failed_only: bool = False,
+        tick: float | None = None,
+        items: bool = True,
     ) -> Iterator[list[Row]]:
         """Yield outcomes undecoded, many at a time. Without `wait`, items that have none yet are skipped.
 
-        With `tick`, an empty page comes after that many seconds of waiting.
+        With `tick`, an empty page comes after that many seconds of waiting. Without `items`, the rows of successes may
+        lack their items.
         """
         index = parse_count(start, "start", least=0)
         while True:
 
             def look(address: str | None, index: int = index) -> tuple[Page, list[Finished]] | None:
                 patience = FOREVER if address else BRIEF
-                page, found = self._read(index, PAGE, address, patience, failed_only=failed_only, skip_pending=not wait)
+                page, found = self._read(
+                    index, PAGE, address, patience, failed_only=failed_only, skip_pending=not wait, items=items
+                )
                 if page.next > index or not wait or self._is_over(index):
                     return page, found
                 refuse_to_wait_in_job()
@@ -83,7 +96,7 @@ class Batch:
             elif answer[0].next > index:
                 count, index = answer[0].next - index, answer[0].next
                 yield rows_of(answer[1])
-                let_gather(count, self._stored - index)
+                let_gather(count, largest_outcome(answer[1]), self._stored - index)
             else:
                 return
 

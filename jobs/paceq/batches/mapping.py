@@ -28,7 +28,7 @@ class Map:
         check_items(items)
         self.writer = BatchWriter(BatchDefinition(actor, options, streamed=True, keep=_MAP_KEEP))
         self.window = Window(size, disk_bytes=_MAP_DISK_BYTES)
-        self.collector = Collector(self.writer, self.window, read_on=isinstance(items, Sized))
+        self.collector = Collector(self.writer, self.window, read_on=isinstance(items, Sized), items=False)
         self._return_exceptions = return_exceptions
         self._last_failure: JobFailed | None = None
 

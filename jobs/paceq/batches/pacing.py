@@ -3,12 +3,20 @@
 import time
 
 from paceq.store import PAGE
+from paceq.store.constants import PAGE_BYTES
+from paceq.store.records import Finished
 
 
-def let_gather(just_read: int, outstanding: int) -> None:
+def largest_outcome(page: list[Finished]) -> int:
+    """Return about how many bytes the largest of these outcomes has in the store."""
+    return max([each.entry_size + len(each.result.value or b"") for each in page], default=0)
+
+
+def let_gather(just_read: int, largest: int, outstanding: int) -> None:
     """Pause after a small page while the workers have plenty to do, so that the next page is larger.
 
-    Otherwise a collector makes a call for each call of a worker. The pause makes `map` 1.15 times as fast.
+    Otherwise a collector makes a call for each call of a worker. The pause makes `map` 1.15 times as fast. A page
+    is small only if it is so in bytes too, going by its `largest` outcome.
     """
-    if 0 < just_read < PAGE // 2 and outstanding > max(100, 4 * just_read):
+    if 0 < just_read < PAGE // 2 and just_read * largest < PAGE_BYTES // 8 and outstanding > max(100, 4 * just_read):
         time.sleep(0.01)

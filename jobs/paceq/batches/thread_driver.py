@@ -103,7 +103,7 @@ class Stream:
         if self._tied and window.is_open and not window.is_full and not self._sender.store_is_full:
             self._read()
         if timeout != 0:
-            let_gather(len(collector.taken), window.pending)
+            let_gather(len(collector.taken), collector.largest, window.pending)
         return writer.store.inbox.wait(writer.name, lambda address: collector.look(address, FOREVER), timeout) or []
 
     def release(self) -> None:

@@ -130,10 +130,10 @@ class Payloads:
         holders: list[list[Any]] = []
         for finished in decoded:
             _, entry, result, *_ = finished
-            if _has_reference(entry) and not items and result[0] == "succeeded":
-                entry[-1] = b"null"
-            elif _has_reference(entry):
-                finished[0] += Reference(*entry[-1]).size  # So `entry_size` is that of the entry which is returned.
+            if _has_reference(entry):
+                finished[0] += Reference(*entry[-1]).size  # Readers go by `entry_size` to pace their pages.
+                if not items and result[0] == "succeeded":
+                    entry[-1] = b"null"
             # A result that Lua made ends with its error, and has no value.
             holders += (entry, result) if len(result) == len(Result.__struct_fields__) else (entry,)
         if not self._fetch(holders, patience):

@@ -209,6 +209,7 @@ class InlineEngine:
         *,
         failed_only: bool = False,
         skip_pending: bool = False,
+        items: bool = True,
     ) -> tuple[Page, list[Finished]]:
         kept = self._find(name)
         found = kept.outcomes[start : start + count]
