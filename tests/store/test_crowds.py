@@ -82,6 +82,19 @@ def test_the_commands_per_claim_do_not_grow_with_a_crowd(driver, server, crowd):
     assert costs[1] <= 1.2 * costs[0]
 
 
+def test_job_types_that_share_a_busy_limit_rest_only_once_it_is_quiet(driver, server):
+    actors = [f"actor{number}" for number in range(30)]
+    worker, in_rotation = driver.worker(actors=actors), ("ZCARD", f"{driver.store.connection.prefix}ready")
+    for actor in actors:
+        driver.send(route(ONE, actor=actor))
+    (held,) = worker.exchange(5)
+    assert server.call(*in_rotation) > 25
+    driver.wait(2)
+    assert not worker.exchange(5) and server.call(*in_rotation) < 5
+    for _ in range(29):
+        (held,) = worker.exchange(5, held.end())
+
+
 def test_batches_that_share_slots_take_turns_and_keep_every_slot_used(driver):
     workers = [driver.worker(), driver.worker()]
     submit_batches(driver, 30, TWO)

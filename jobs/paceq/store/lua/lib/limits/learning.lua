@@ -85,6 +85,11 @@ function learning.started(bucket, time, cost, count)
   buckets.remember(bucket, time + (learned and learning.MEMORY or 1))
 end
 
+-- Whether a job has started on the bucket within the last second.
+function learning.is_busy(bucket)
+  return bucket.tally ~= nil and now - bucket.tally[LAST] < 1
+end
+
 -- Drops a learned rate that has not been used for a long time. An idle bucket mostly expires by itself, but a long
 -- window keeps it.
 function learning.forget_if_idle(bucket)

@@ -12,11 +12,15 @@
 -- Processes of an earlier release know nothing of lines, and rouse no group when they change a limit or resume a queue.
 -- So every rest ends after LONGEST seconds, and a line may hold members that are out of date.
 
--- luacheck: globals groups resting
--- luacheck: read globals buckets keys limits ready timers
--- luacheck: read globals NEVER call db min now short_hash
+-- luacheck: globals claim groups resting
+-- luacheck: read globals buckets keys learning limits ready timers
+-- luacheck: read globals NEVER call db each_call min now short_hash
 
 local LONGEST = 30
+
+-- For each bucket, the set of the actors of the groups that this call has found it to block.
+local blocked_actors
+each_call(function() blocked_actors = {} end)
 
 -- Returns the bucket on which the groups of paused queues rest. No real limit has an empty name.
 function resting.paused_queues()
@@ -64,8 +68,23 @@ local function has_reservation(group, bucket)
   return (bucket.next_slot or {}).gate == group.id or (bucket.next_permit or {}).gate == group.id
 end
 
--- Takes the group out of the rotation until the bucket may have room. `time` is when to look again, or NEVER.
+-- Whether a rest would cost more than it saves. A busy limit that several actors share would at once rouse a group of
+-- each, so one of each may as well stay in the rotation.
+local function is_futile(group, bucket)
+  local actors = blocked_actors[bucket] or {}
+  local is_another_actor = next(actors) and not actors[group.actor]
+  blocked_actors[bucket], actors[group.actor] = actors, true
+  return is_another_actor and not group.line and learning.is_busy(bucket)
+end
+
+-- Takes the group out of the rotation until the bucket may have room, unless that is futile. `time` is when to look
+-- again, or NEVER.
 function resting.begin(group, bucket, time)
+  if is_futile(group, bucket) then
+    buckets.add_waiter(bucket, group.id)
+    claim.look_again = min(claim.look_again, time)
+    return
+  end
   local line = line_for(group, bucket)
   if line ~= group.line then resting.leave_line(group) end
   if line then
