@@ -33,9 +33,10 @@ def ids(claimed):
 
 
 def rated(driver, size):
-    for number in range(size):
-        for _ in range(2):
-            driver.send(route(own(number, count=1, period=3600)))
+    rates = [own(number, count=1, period=3600) for number in range(size)]
+    driver.worker(limits=rates)
+    for rate in rates * 2:
+        driver.send(route(rate))
 
 
 def unserved(driver, size):
