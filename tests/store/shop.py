@@ -15,6 +15,8 @@ import paceq
 
 dramatiq.set_broker(paceq.Broker())
 
+DOCUMENT = "A line of the report. " * 1000
+
 tenants = paceq.Limit("tenants", concurrency=1, key=lambda order: order.tenant)
 tokens = paceq.Limit("tokens", rate="1000/s", burst=100, cost=lambda order: order.size)
 daily = paceq.Limit("daily", rate="2/day", burst=2)
@@ -86,6 +88,16 @@ def paced(number: int) -> None:
     note("paced", number, started, time.time(), os.environ.get("RELEASE", "new"))
 
 
+@paceq.job
+def repeat(text: str, times: int = 2) -> str:
+    return text * times
+
+
+@paceq.job(queue_name="archive")
+def archive(text: str) -> str:
+    return text.upper()
+
+
 def store_everything():
     """Leave every kind of record behind, print the jobs' ids, and die with a job running."""
     sent = {}
@@ -120,10 +132,26 @@ def store_everything():
     os._exit(0)
 
 
+def exchange_documents():
+    """Send large arguments, get large values from small ones, and check what comes back."""
+    assert paceq.result(repeat.send(DOCUMENT), 60) == DOCUMENT * 2
+    assert paceq.result(repeat.send("ab", 5000), 60) == "ab" * 5000
+    assert list(repeat.map([DOCUMENT])) == list(repeat.submit([DOCUMENT]).values()) == [DOCUMENT * 2]
+
+
+def store_documents():
+    """Leave large payloads behind, waiting and finished, and print the id of the waiting job."""
+    repeat.submit([DOCUMENT], name="finished").wait(60)
+    repeat.broker.store.pause_queue("archive", True)
+    archive.submit([DOCUMENT], name="archived")
+    print(archive.send(DOCUMENT).message_id)
+
+
 def send_until_told(first):
-    """Send jobs and small batches until the file `enough` exists, and print how many calls that makes."""
+    """Send jobs and batches until the file `enough-FIRST` exists, and print how many calls of `paced` that makes."""
     number = first
-    while not Path("enough").exists():
+    while not Path(f"enough-{first}").exists():
+        exchange_documents()
         paced.send(number)
         paced.submit([number + 1, number + 2])
         number += 3
@@ -134,6 +162,10 @@ def send_until_told(first):
 if __name__ == "__main__":
     if sys.argv[1] == "store":
         store_everything()
+    elif sys.argv[1] == "exchange":
+        exchange_documents()
+    elif sys.argv[1] == "archive":
+        store_documents()
     elif sys.argv[1] == "send":
         send_until_told(int(sys.argv[2]))
     else:

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 import paceq
 from audit import audit
 from driver import entry, route
-from paceq.errors import Expired, StoreError, StoreFull
+from paceq.errors import Expired, NotReplicated, StoreError, StoreFull
 from paceq.inspection import Inspector
 from paceq.store import pack
 from paceq.store.connection.functions import Functions
 from paceq.store.constants import PAGE_BYTES, STEP_BYTES
 from paceq.store.records import ChunkPart, Send
-from servers import Cluster, Proxy, Server, wait_until
+from servers import HOST, Cluster, Proxy, Server, wait_until
 
 DOCUMENTS = [f"document {number} " * 2000 for number in range(20)]
 LARGE = b"x" * 50_000
@@ -155,6 +155,20 @@ def test_a_full_server_refuses_a_send_whole_and_still_takes_values(stack, use, t
         assert [paceq.result(message, 60) for message in messages] == [each[:9000] for each in DOCUMENTS]
     assert not payload_keys(redis.client())
     audit(redis.client(), broker.store.connection.prefix)
+
+
+def test_a_send_waits_until_a_replica_has_its_payload(stack, use, tmp_path, monkeypatch, largest_word):
+    master = stack.enter_context(Server(tmp_path / "master"))
+    use(f"{master.url}?replicas=1")
+    job = paceq.job(twice)
+    with monkeypatch.context() as patch, pytest.raises(NotReplicated):
+        patch.setattr("paceq.store.connection.replicas.LAG", 0.05)
+        job.send(DOCUMENTS[0])
+    replica = stack.enter_context(Server(tmp_path / "replica", "--replicaof", HOST, master.port))
+    wait_until(lambda: master.call("WAIT", 1, 100) and payload_keys(replica.client()))
+    job.send(DOCUMENTS[1])
+    assert len(payload_keys(replica.client())) == 2 and largest_word() < 4096
+    audit(replica.client(), "{paceq}:")
 
 
 def test_nothing_is_left_by_a_script_that_the_server_did_not_have(stack, use, tmp_path, monkeypatch):

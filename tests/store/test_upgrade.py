@@ -12,6 +12,7 @@ from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import numpy
 import pytest
 
@@ -101,25 +102,51 @@ def test_runs_resume(old, spawn):
     assert calls("double")[4:] == [[3]]
 
 
-def test_a_fleet_is_upgraded_workers_first_and_no_send_fails(broker, server, old, spawn):
+def stored_format(broker, server):
+    return msgspec.msgpack.decode(server.call("HGET", f"{broker.store.connection.prefix}meta", "meta"))["format"]
+
+
+def test_new_workers_do_not_raise_the_format_for_an_old_producer(broker, server, old, spawn):
+    spawn("-m", "paceq_cli", "worker", "shop.py")
+    assert old("shop.py", "exchange").wait() == 0
+    assert spawn("-m", "paceq_cli", "status", stdout=subprocess.DEVNULL).wait() == 0
+    assert stored_format(broker, server) == 1
+
+
+def test_a_fleet_is_upgraded_in_the_order_of_the_changelog_and_no_send_fails(broker, server, old, spawn):
     def await_calls_by(release):
         seen = len(calls("paced"))
-        wait_until(lambda: sum(call[-1] == release for call in calls("paced")[seen:]) > 30)
+        wait_until(lambda: sum(call[-1] == release for call in calls("paced")[seen:]) > 10)
+
+    def stop_producer(producer, first):
+        Path(f"enough-{first}").touch()
+        return int(producer.stdout.read())
 
     worker = ["-m", "paceq_cli", "worker", "shop.py", "--concurrency", "1"]
-    old_worker, producers = old(*worker), [old("shop.py", "send", 0, **PIPED)]
+    old_worker, old_producer = old(*worker), old("shop.py", "send", 0, **PIPED)
+    archived = old("shop.py", "archive", **PIPED).stdout.read().strip()
     await_calls_by("old")
+
+    new_producer = spawn("shop.py", "send", 1_000_000, **PIPED)
+    wait_until(lambda: any(call[0] >= 1_000_000 for call in calls("paced")))
+    assert old("-m", "paceq_cli", "status", stdout=subprocess.DEVNULL).wait() == 0
+    sent = stop_producer(old_producer, 0)
+
     spawn(*worker[:-1], 4)
     await_calls_by("new")
     await_calls_by("old")
+    assert stored_format(broker, server) == 1
     old_worker.terminate()
     assert old_worker.wait() == 0
-    producers.append(spawn("shop.py", "send", 1_000_000, **PIPED))
-    wait_until(lambda: any(call[0] >= 1_000_000 for call in calls("paced")))
-    assert old("-m", "paceq_cli", "status", stdout=subprocess.DEVNULL).wait() == 0
-    Path("enough").touch()
+    wait_until(lambda: server.call("KEYS", f"{broker.store.connection.prefix}payloads:*"))
+    assert stored_format(broker, server) == 2
+    assert old("-m", "paceq_cli", "status", stderr=subprocess.DEVNULL).wait() != 0
 
-    sent = sum(int(producer.stdout.read()) for producer in producers)
+    document = "A line of the report. " * 1000
+    broker.store.pause_queue("archive", False)
+    assert [paceq.result(archived, 60), *paceq.Batch("archived").values()] == [document.upper()] * 2
+    assert list(paceq.Batch("finished").values()) == [document * 2]
+    sent += stop_producer(new_producer, 1_000_000)
     broker.join("default", timeout=60_000)
     ran = calls("paced")
     assert list(Counter(call[0] for call in ran).values()) == [1] * sent
