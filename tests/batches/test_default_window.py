@@ -72,6 +72,21 @@ def test_a_map_reads_no_further_once_enough_waits_on_disk(broker, monkeypatch):
     assert 100 < seen[0] < 500
 
 
+@pytest.mark.parametrize("how", COLLECT)
+def test_input_that_is_sorted_by_key_keeps_every_key_busy(broker, monkeypatch, tmp_path, how):
+    monkeypatch.chdir(tmp_path)
+    every_host = threading.Barrier(4, timeout=20)
+
+    @paceq.job(limits=[paceq.Limit("host", concurrency=1, key=lambda number: number // 500)], max_retries=0)
+    def fetch(number):
+        if number % 500 == 0:
+            every_host.wait()
+        return number
+
+    with paceq.Worker():
+        assert COLLECT[how](fetch, range(2000)) == list(range(2000))
+
+
 @pytest.mark.parametrize("keyed", [False, True])
 def test_a_caller_that_stops_reading_stops_the_jobs(broker, keyed):
     ran = []
@@ -97,3 +112,13 @@ def test_large_items_are_read_only_so_many_bytes_ahead(broker, monkeypatch):
     with paceq.Worker():
         collector.join(30)
     assert read[-1] == 500
+
+
+def test_large_values_pile_up_in_the_store_only_to_a_bound(broker):
+    ran = []
+    work = paceq.job(lambda number: ran.append(number) or "v" * 1_000_000)
+    with paceq.Worker(concurrency=2):
+        values = work.map(range(150))
+        next(values)
+        assert settled(lambda: len(ran)) < 80
+        assert sum(1 for _ in values) == 149

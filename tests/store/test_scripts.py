@@ -254,4 +254,4 @@ def test_one_call_moves_a_bounded_size_of_large_jobs(driver, monkeypatch):
     assert worker.reply.look_again == 0
     driver.store.connection.call("batch_control", BatchControlArgs("cancel", "batch", "token"), dict)
     worker.exchange()
-    assert driver.store.read_batch("batch", count=0)[0].progress.cancelled == 3
+    assert driver.store.read_batch("batch", count=0)[0].progress.cancelled == 2

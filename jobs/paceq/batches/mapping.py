@@ -27,7 +27,7 @@ class Map:
         refuse_to_wait_in_job()
         check_items(items)
         self.writer = BatchWriter(BatchDefinition(actor, options, streamed=True, keep=_MAP_KEEP))
-        self.window = Window(size, disk_bytes=_MAP_DISK_BYTES)
+        self.window = Window(size, keyed=self.writer.definition.is_keyed, disk_bytes=_MAP_DISK_BYTES)
         self.collector = Collector(self.writer, self.window, read_on=isinstance(items, Sized), items=False)
         self._return_exceptions = return_exceptions
         self._last_failure: JobFailed | None = None

@@ -77,6 +77,7 @@ class JobControlArgs(ScriptArgs):
 class JobsChanged(Struct):
     found: int  # How many of the jobs exist, finished or not.
     changed: int  # How many the action applied to.
+    left: int = 0  # How many of the last ids are left for another call, because the jobs before them were large.
 
 
 class AdoptArgs(ScriptArgs):

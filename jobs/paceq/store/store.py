@@ -165,8 +165,12 @@ class Store:
 
     def control_jobs(self, action: Action, ids: Sequence[str]) -> tuple[int, int]:
         """Cancel, retry or delete jobs. Return how many of them exist, and how many the action changed."""
-        replies = [self._control_some(action, ids[start : start + 100]) for start in range(0, len(ids), 100)]
-        return sum(reply.found for reply in replies), sum(reply.changed for reply in replies)
+        seen = found = changed = 0
+        while seen < len(ids):
+            some = ids[seen : seen + 100]
+            reply = self._control_some(action, some)
+            seen, found, changed = seen + len(some) - reply.left, found + reply.found, changed + reply.changed
+        return found, changed
 
     def _control_some(self, action: Action, ids: Sequence[str]) -> arguments.JobsChanged:
         args = arguments.JobControlArgs(action, ids)

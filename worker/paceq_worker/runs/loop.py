@@ -86,7 +86,7 @@ class RunLoop:
             actor, options, name=journal.id, streamed=True, keep=_KEEP, queue=workers.queue, limit_name=limit
         )
         earlier, folder = JournalOutcomes(journal, retry), journal.path.parent
-        self.window = Window(window, ordered=ordered, earlier=earlier, folder=folder)
+        self.window = Window(window, keyed=batch.is_keyed, ordered=ordered, earlier=earlier, folder=folder)
         writer = BatchWriter(batch)
         self._collector = Collector(writer, self.window, read_on=total is not None, on_outcomes=journal.append)
         self._stream = Stream(self._collector, iter(items), tied=is_tied_to_caller(items))

@@ -4,11 +4,11 @@
 -- Takes:
 --   name      The batch's name.
 --   free      The indexes of the outcomes to delete.
---   count     The most outcomes to give.
+--   count     The most outcomes to give. There are fewer once they hold PAGE_BYTES.
 --   address   Optional. Where to send a wake-up, if there is no outcome yet.
 -- Gives a `Page` with the outcomes attached, or a refusal.
 
--- luacheck: read globals batches inbox keys payloads
+-- luacheck: read globals batches collectors inbox keys payloads
 -- luacheck: read globals PAGE_BYTES args attach call
 
 local batch, problem = batches.find(args.name)
@@ -18,12 +18,13 @@ if #args.free > 0 then
   if has_references then payloads.free_outcomes(batch, args.free) end
   call('HDEL', keys.outcomes(batch.id), unpack(args.free))
 end
+collectors.note_look(batch, args.count, call('HLEN', keys.outcomes(batch.id)))
 
-local found = call('HRANDFIELD', keys.outcomes(batch.id), args.count, 'WITHVALUES')
+local found = collectors.read(batch, call('HRANDFIELD', keys.outcomes(batch.id), args.count), PAGE_BYTES)
 local size = 0
-for i = 2, #found, 2 do
-  attach(found[i])
-  size = size + (has_references and payloads.finished_size(found[i]) or #found[i])
+for _, finished in ipairs(found) do
+  attach(finished)
+  size = size + (has_references and payloads.finished_size(finished) or #finished)
   if size >= PAGE_BYTES then break end
 end
 if #found == 0 then inbox.watch('batch:' .. batch.id, 'any') end

@@ -4,15 +4,21 @@
 -- Takes:
 --   action   'cancel', 'retry' or 'delete'.
 --   ids      The jobs' ids.
--- Gives `found`, the number of those jobs that exist, and `changed`, the number that the action changed.
+-- Gives:
+--   found    How many of those jobs exist.
+--   changed  How many the action changed.
+--   left     Optional. How many of the last ids it left for another call, once it had moved PAGE_BYTES.
 
 -- luacheck: read globals keys singles
--- luacheck: read globals args call max
+-- luacheck: read globals PAGE_BYTES args call
 
 local act = ({cancel = singles.cancel, retry = singles.retry, delete = singles.delete})[args.action]
-local found, changed = 0, 0
+local seen, found, changed, bytes = 0, 0, 0, 0
 for _, id in ipairs(args.ids) do
-  found = found + max(call('HEXISTS', keys.jobs, id), call('EXISTS', keys.done(id)))
+  if bytes >= PAGE_BYTES then break end
+  local outcome_bytes = call('STRLEN', keys.done(id))
+  seen, bytes = seen + 1, bytes + outcome_bytes + call('HSTRLEN', keys.entries, id)
+  if outcome_bytes > 0 or call('HEXISTS', keys.jobs, id) == 1 then found = found + 1 end
   if act(id) then changed = changed + 1 end
 end
-return {found = found, changed = changed}
+return {found = found, changed = changed, left = seen < #args.ids and #args.ids - seen or nil}

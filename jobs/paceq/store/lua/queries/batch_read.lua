@@ -10,8 +10,8 @@
 --                  wake-up comes when the batch ends.
 -- Gives a `Page` with the outcomes attached, or a refusal.
 
--- luacheck: read globals batches entries inbox keys payloads
--- luacheck: read globals PAGE_BYTES args attach call min
+-- luacheck: read globals batches collectors entries inbox payloads
+-- luacheck: read globals PAGE_BYTES args attach min
 
 local batch, problem = batches.find(args.name)
 if not batch then return problem end
@@ -22,7 +22,7 @@ local step, has_references = 1, payloads.has_any(batch)
 while index <= last and size < PAGE_BYTES do
   local ids = {}
   for i = index, min(index + step - 1, last) do ids[#ids + 1] = i end
-  for _, finished in ipairs(call('HMGET', keys.outcomes(batch.id), unpack(ids))) do
+  for _, finished in ipairs(collectors.read(batch, ids, PAGE_BYTES - size)) do
     if not finished and not args.skip_pending then
       last = -1
       break

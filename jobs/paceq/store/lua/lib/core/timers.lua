@@ -6,11 +6,21 @@
 
 -- luacheck: globals timers
 -- luacheck: read globals keys
--- luacheck: read globals NEVER STEP call each_call now
+-- luacheck: read globals NEVER PAGE_BYTES STEP call ceil each_call max now
 
 timers.handlers = {}
--- How many more entries the handlers may move in this call. Each subtracts what it has moved.
+-- How many more entries the handlers may move in this call. Large entries count for several.
 each_call(function() timers.budget = STEP end)
+
+-- Returns how many more bytes the handlers may move in this call.
+function timers.bytes_left()
+  return PAGE_BYTES * timers.budget / STEP
+end
+
+-- Takes so many entries, which hold so many bytes in all, off the budget.
+function timers.spend(count, bytes)
+  timers.budget = timers.budget - max(count, ceil(STEP * bytes / PAGE_BYTES))
+end
 
 function timers.set(kind, id, at)
   call('ZADD', keys.timers, at, kind .. ':' .. id)

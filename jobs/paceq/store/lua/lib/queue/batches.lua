@@ -84,6 +84,11 @@ function batches.record(id, state, ids, list, results)
     fields[2 * i - 1], fields[2 * i] = index, entries.finished(list[i], results[i])
   end
   set_fields(keys.outcomes(id), fields)
+  local largest = batch.largest or 0
+  for i = 2, #fields, 2 do
+    if #fields[i] > largest then largest = #fields[i] end
+  end
+  batch.largest = largest
   if state ~= 'succeeded' and not batch.streamed then
     for i, index in ipairs(ids) do fields[2 * i] = index end
     call('ZADD', keys.failed(id), unpack(fields))

@@ -12,8 +12,8 @@
 -- (resting.lua), and those that the worker does not serve are left out of what it reads (ready.lua).
 
 -- luacheck: globals claim groups
--- luacheck: read globals admit batches buckets entries jobs keys lanes leases limits memory payloads ready resting
--- luacheck: read globals rotation throttle trials
+-- luacheck: read globals admit batches buckets collectors entries jobs keys lanes leases limits memory payloads ready
+-- luacheck: read globals resting rotation throttle trials
 -- luacheck: read globals NEVER STEP STEP_BYTES args attach call ceil db max meta min now set_fields
 
 -- A claim looks at this many blocked or paused groups each time, which costs less than resting them for a short wait.
@@ -66,7 +66,8 @@ local function serve_lane(lease, lane, group, wanted)
     rotation.withdraw(lane)
     wanted = 0
   elseif lane.batch then
-    wanted = min(wanted, trials.admit(db.batches:get(lane.batch), lane))
+    local batch = db.batches:get(lane.batch)
+    wanted = collectors.holds_back(batch, lane) and 0 or min(wanted, trials.admit(batch, lane))
   end
   if wanted <= 0 then
     rotation.pass_wake_up(lane)

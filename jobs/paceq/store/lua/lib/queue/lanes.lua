@@ -10,7 +10,7 @@
 
 -- luacheck: globals lanes timers
 -- luacheck: read globals buckets entries groups keys payloads rotation
--- luacheck: read globals STEP STEP_BYTES call ceil db each_call max meta min now short_hash
+-- luacheck: read globals call ceil db each_call meta min now short_hash
 
 local sequence
 each_call(function() sequence = 0 end)
@@ -140,8 +140,10 @@ end
 
 function timers.handlers.lane(id)
   local lane = db.lanes:get(id)
-  local due = pop_delayed(lane, now, timers.budget)
-  timers.budget = timers.budget - #due
+  -- A batch's lane holds whole entries, and one of single jobs only their ids.
+  local count = lane.batch and lanes.fitting(lane, timers.budget, timers.bytes_left()) or timers.budget
+  local due = pop_delayed(lane, now, count)
+  timers.spend(#due, entries.bytes(due))
   if #due > 0 then add_members(lane, due, true) end
   if lane.delayed > 0 then timers.set('lane', id, lanes.next_due(lane)) end
 end
@@ -169,7 +171,7 @@ function lanes.sweep(owner_id, dispose)
     local id = call('SRANDMEMBER', keys.owned(owner_id))
     if not id then return true end
     local lane, list = db.lanes:get(id), {}
-    local count = lanes.fitting(lane, timers.budget, STEP_BYTES * timers.budget / STEP)
+    local count = lanes.fitting(lane, timers.budget, timers.bytes_left())
     if lane.waiting > 0 then
       list = lanes.pop(lane, count)
       buckets.give_up_permits(lane)
@@ -182,7 +184,7 @@ function lanes.sweep(owner_id, dispose)
     end
     if #list > 0 then dispose(lane, list) end
     -- Visiting a lane costs about as much as moving 8 entries.
-    timers.budget = timers.budget - max(#list, ceil(STEP * entries.bytes(list) / STEP_BYTES)) - 8
+    timers.spend(#list + 8, entries.bytes(list))
   end
   return false
 end

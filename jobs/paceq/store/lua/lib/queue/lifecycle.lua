@@ -6,7 +6,7 @@
 -- retry. In the end it deletes the batch.
 
 -- luacheck: globals lifecycle timers
--- luacheck: read globals batches entries inbox jobs keys lanes outages trials
+-- luacheck: read globals batches collectors entries inbox jobs keys lanes outages trials
 -- luacheck: read globals NEVER PRODUCER_SILENCE call db each_call max milliseconds min now
 
 -- The batches that this call has touched, by id.
@@ -26,12 +26,12 @@ local function requeue_step(batch)
   end
   local failed, outcomes = keys.failed(batch.id), keys.outcomes(batch.id)
   local ids = call('ZRANGE', failed, batch.requeue_from, '+inf', 'BYSCORE', 'LIMIT', 0, timers.budget)
+  local found = collectors.read(batch, ids, timers.bytes_left())
   -- The cursor keeps an item that fails again meanwhile from being queued a second time.
-  batch.requeue_from = #ids == timers.budget and ids[#ids] + 1 or nil
-  timers.budget = timers.budget - #ids
-  if #ids == 0 then return end
+  batch.requeue_from = (#ids == timers.budget or #found < #ids) and ids[#found] + 1 or nil
+  timers.spend(#found, entries.bytes(found))
   local again, list = {}, {}
-  for i, finished in ipairs(call('HMGET', outcomes, unpack(ids))) do
+  for i, finished in ipairs(found) do
     if not entries.is_stand_in(finished) then
       local state = entries.state_of_finished(finished)
       batch[state], again[#again + 1], list[#list + 1] = batch[state] - 1, ids[i], entries.renewed(finished)
