@@ -3,7 +3,8 @@
 store.py       `Store`, with one method for each script; arguments.py has what each script takes
 views/         a function for each script that only inspects
 records/       the structs that cross between Python and Lua
-lease.py       a process's hold on jobs and slots, kept by numbered exchanges
+lease.py       a process's hold on jobs and slots, kept by numbered exchanges; events.py and outgoing.py
+               hold what waits for the next one
 formats.py     when a namespace is raised to a newer stored format
 payloads.py    large items, arguments and values, which are stored apart so that Lua never touches them
 inbox.py       wake-ups, so that nothing polls

@@ -7,8 +7,8 @@ moment to end, and to join those that ended while it was under way. With the sto
 which a few stall from 37% of the slots divided by the round trip to 86%.
 """
 
+import queue
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -17,7 +17,7 @@ class Events:
     """Any thread may `post`. Only the lease's thread waits and takes."""
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[Any] = SimpleQueue()
+        self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Looked up now, after gevent's patch (forks.py).
         self.post = self._queue.put  # None is no event, and only ends a wait.
         self._received: list[Any] = []  # The posts that `wait` has had from the queue.
 
@@ -35,5 +35,5 @@ class Events:
         return [event for event in posted if event is not None]
 
     def _receive(self, timeout: float) -> None:
-        with suppress(Empty):
+        with suppress(queue.Empty):
             self._received.append(self._queue.get(timeout=timeout))
