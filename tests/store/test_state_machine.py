@@ -267,9 +267,9 @@ class Machine(RuleBasedStateMachine):
         self.excuse_costly()
         return job
 
-    @initialize(route=routes, chunk=st.lists(items, min_size=4, max_size=8), apart=st.booleans())
-    def begin(self, route, chunk, apart):
-        payloads.LARGE = 0 if apart else 4096  # With `apart`, every payload is stored apart, however small.
+    @initialize(route=routes, chunk=st.lists(items, min_size=4, max_size=8))
+    def begin(self, route, chunk):
+        payloads.LARGE = 4096 if len(chunk) % 2 else 0  # In some runs every payload is stored apart, however small.
         self.driver.worker()
         self.submit(route, chunk, None, seal=True)
 
@@ -341,6 +341,13 @@ class Machine(RuleBasedStateMachine):
         worker = pick([job.worker for job in self.claimed()] or self.driver.workers, which)
         mine = [job for job in self.claimed() if job.worker is worker]
         self.exchange(worker, free, *[self.end(job, ending) for job, ending in zip(mine, endings, strict=False)])
+
+    @rule(which=picks, endings=st.permutations(ENDINGS))
+    def end_jobs_in_many_ways(self, which, endings):
+        """`finish` mostly finds no job running, so by itself it leaves some endings untried."""
+        self.send(route(FREE, actor="b"), [("", 1)] * 4, None)
+        self.claim(which, 4)
+        self.finish(which, endings, 0)
 
     def end(self, job, ending):
         """Change the model, and return the report that tells the store."""
