@@ -11,7 +11,18 @@ from benchmarks import compare
 from benchmarks.harness import ROOT, figures, server_binary, table
 
 PAGE = ROOT / "docs" / "performance.md"
-SECTIONS = ["compare", "limits", "scale", "real_work", "quotas", "commands", "files", "recovery", "inspection"]
+SECTIONS = [
+    "compare",
+    "floors",
+    "real_work",
+    "limits",
+    "quotas",
+    "scale",
+    "commands",
+    "files",
+    "recovery",
+    "inspection",
+]
 
 
 def hardware():

@@ -120,8 +120,8 @@ def holds(server, batch, ended):
 
 class Unmeasured(paceq.Worker):
     def prepare_slots(self, slots):
-        slots.on_ended.remove(slots.meter.observe)
-        slots.meter = SimpleNamespace(start=lambda: None, stop=lambda: None)
+        slots.on_ended.remove(slots.measurer.observe)
+        slots.measurer = SimpleNamespace(start=lambda: None, stop=lambda: None)
 
 
 class Timed(paceq.Worker):
@@ -138,9 +138,9 @@ class Timed(paceq.Worker):
 
             return call
 
-        meter = slots.meter
-        slots.on_ended[:] = [timed(meter.observe)]
-        meter._flush, meter._send = timed(meter._flush), timed(meter._send)
+        measurer = slots.measurer
+        slots.on_ended[:] = [timed(measurer.observe)]
+        measurer._flush, measurer._send = timed(measurer._flush), timed(measurer._send)
 
 
 def drain(kind, work, jobs):
