@@ -95,8 +95,9 @@ class Broker(dramatiq.Broker):
         self.own_store = Store(url, namespace, client)  # It is used unless a test redirects the broker.
         self.on_declared: list[Callable[[], None]] = []  # Running workers hear of new jobs through these.
         middleware = [kind() for kind in default_middleware] if middleware is None else list(middleware)
-        self._limits = next((each for each in middleware if isinstance(each, RateLimit)), RateLimit())
-        super().__init__(middleware if self._limits in middleware else [*middleware, self._limits])
+        keeper = next((each for each in middleware if isinstance(each, RateLimit)), RateLimit())
+        self._adopt, self._policies = keeper.adopt, keeper.policies  # This middleware checks and keeps jobs' options.
+        super().__init__(middleware if keeper in middleware else [*middleware, keeper])
         self._results = ResultBackend(self)
 
     @property
@@ -134,7 +135,7 @@ class Broker(dramatiq.Broker):
     # Declaring jobs
 
     def declare_actor(self, actor: Actor[Any, Any]) -> None:
-        self._limits.adopt(actor)
+        self._adopt(actor)
         super().declare_actor(actor)
         for notify in list(self.on_declared):
             notify()
@@ -142,7 +143,7 @@ class Broker(dramatiq.Broker):
     def declare_alias(self, alias: str, actor_name: str) -> None:
         """Run the jobs that were sent as `alias` as this actor's, under its limits."""
         self.actors[alias] = self.get_actor(actor_name)
-        self._limits.policies[alias] = self._limits.policies[actor_name]
+        self._policies[alias] = self._policies[actor_name]
 
     def declare_queue(self, queue_name: str) -> None:
         # Unlike Dramatiq's brokers, this one has no delay queues, since delayed jobs wait in Redis.
@@ -168,7 +169,7 @@ class Broker(dramatiq.Broker):
         """Return a job's checked options, or None if this process does not declare the job."""
         if actor_name not in self.actors:
             self.bind_jobs()
-        return self._limits.policies.get(actor_name)
+        return self._policies.get(actor_name)
 
     def signature_of(self, actor_name: str) -> Signature | None:
         """Return what restores the values of a `paceq.job`, or None for a plain actor or an unknown name."""
@@ -238,7 +239,7 @@ class Broker(dramatiq.Broker):
         """Raise `BacklogFull` or say how to wait, as the option `when_full` chooses."""
         name = message.actor_name
         error = BacklogFull(f"{name} has {send.max_pending} unfinished jobs, which is its max_pending; try again later")
-        choice = parse_when_full(message.options.get("when_full") or self._limits.policies[name].when_full)
+        choice = parse_when_full(message.options.get("when_full") or self._policies[name].when_full)
         if choice == "raise":
             raise error
         timeout = None if choice == "wait" else choice

@@ -60,7 +60,7 @@ class Ending(Struct):
     returned                       It goes back as it was.
     """
 
-    kind: records.Ending
+    kind: records.EndingKind
     record: bytes = b""  # It is empty for the kinds that store nothing new.
     is_plain: bool = False  # A success with nothing else to commit, so it can share a report with others.
     sends: Sequence[tuple[Send, bytes]] = ()  # The jobs that are enqueued in the same step, with their packed entries.

@@ -17,7 +17,17 @@ from paceq.store.records.batches import (
     Progress,
     Stopped,
 )
-from paceq.store.records.exchange import Cause, Ended, Ending, Exchanged, Grant, Report, Requests, Timing, WorkerInfo
+from paceq.store.records.exchange import (
+    Cause,
+    Ended,
+    EndingKind,
+    Exchanged,
+    Grant,
+    Report,
+    Requests,
+    Timing,
+    WorkerInfo,
+)
 from paceq.store.records.jobs import (
     Action,
     Entry,
@@ -40,7 +50,7 @@ __all__ = [
     "Cause",
     "ChunkPart",
     "Ended",
-    "Ending",
+    "EndingKind",
     "Entry",
     "Exchanged",
     "Finished",

@@ -15,7 +15,7 @@ from paceq.store.records.limits import LimitSpec, Permit
 #   returned   it goes back to its lane with no attempt used
 #   throttled  a service refused it, so it goes back and its limits slow down
 #   released   it had its outcome when it was abandoned, and has now stopped, so its slots are free
-Ending = State | Literal["retry", "moved", "returned", "throttled", "released"]
+EndingKind = State | Literal["retry", "moved", "returned", "throttled", "released"]
 # Why a lease ends: its process stopped in good order, died, or was killed because it froze with every job overdue.
 Cause = Literal["stopped", "died", "overdue"]
 
@@ -50,7 +50,7 @@ class Report(Struct, omit_defaults=True):
 
     lane: str  # The id of the lane that the jobs were claimed from.
     ids: list[str]  # The ids of their entries.
-    ending: Ending  # How they ended.
+    ending: EndingKind  # How they ended.
     blobs: int = 0  # How many blobs it has, without those of `sends`.
     keep: float | None = None  # The seconds to keep a single job's outcome. 0 keeps none, and None uses the route's.
     delay: float | None = None  # For "retry", the seconds before the next attempt. None means no delay.

@@ -7,7 +7,7 @@
 --   full      Whether the server is out of memory (memory.lua).
 --   sender    With `full`, the running job that sends: its `id`, or the name of its `batch`.
 --   blobs     The job's entry.
--- Gives the `id` of the job or of its twin, or `full` if the backlog is full, or a refusal.
+-- Gives the `id` of the job or of its twin, or `full` if its job has `max_pending` unfinished, or a refusal.
 
 -- luacheck: read globals memory singles
 -- luacheck: read globals args next_blob

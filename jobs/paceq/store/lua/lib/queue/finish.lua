@@ -9,7 +9,7 @@
 -- luacheck: read globals throttle
 -- luacheck: read globals args call db next_blob
 
--- A function for each `Ending`. It is given the lane, the report, the jobs' entries and the report's
+-- A function for each `EndingKind`. It is given the lane, the report, the jobs' entries and the report's
 -- blobs.
 local endings = {}
 
