@@ -8,6 +8,7 @@ import pytest
 
 from audit import audit
 from driver import route
+from paceq.store import views
 from paceq.store.records import LimitSpec, Numbers
 
 ONE = LimitSpec(name="one", concurrency=1)
@@ -145,6 +146,16 @@ def test_a_line_goes_on_when_its_first_groups_are_cancelled(driver):
     claimed = worker.exchange(5, held.end())
     driver.wait(0.15)
     assert ids(claimed + worker.exchange(5)) == [sent[15]]
+
+
+def test_the_timers_of_resting_groups_do_not_hide_the_next_delayed_job(driver):
+    worker = driver.worker()
+    submit_batches(driver, 150, ONE)
+    assert len(worker.exchange(5)) == 1
+    for hours in range(1, 21):
+        driver.send(route(KEYED), [str(hours)], delay=3600 * hours)
+    soonest = min(lane.due for lane in views.sample(driver.store, timers=True).lanes)
+    assert soonest - driver.now == pytest.approx(3600, abs=1)
 
 
 def hold_by_slots(driver):

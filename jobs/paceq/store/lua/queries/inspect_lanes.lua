@@ -10,10 +10,12 @@
 -- Gives a `Sample`.
 
 -- luacheck: read globals buckets entries keys lanes learning limits rate rotation timers
--- luacheck: read globals NEVER args call db now
+-- luacheck: read globals NEVER args call db min now
 
 -- The most lanes that are read for one owner or one kind of timer.
 local EACH = 8
+-- The most timers of resting groups that are read past.
+local MOST_RESTING = 10000
 local found, seen, groups_found, bytes = {}, {}, {}, 0
 
 -- Returns a `BucketState` for a job of this cost.
@@ -67,7 +69,8 @@ for _, owner in ipairs(args.owners or {}) do
   for _, id in ipairs(call('SRANDMEMBER', keys.owned(owner), EACH)) do describe(id) end
 end
 if args.timers then
-  describe_timers(call('ZRANGE', keys.timers, 0, 99))
+  -- Each group may be resting, and then has a timer that is due soon. Those must not fill the sample.
+  describe_timers(call('ZRANGE', keys.timers, 0, 99 + min(call('HLEN', db.groups.key), MOST_RESTING)))
   -- The timers of keys that wait for a slot are never due, so they come last.
   describe_timers(call('ZRANGE', keys.timers, -EACH, -1))
 end
