@@ -74,3 +74,11 @@ def test_single_jobs_are_cancelled_and_retried_in_steps(driver, calls):
         calls.clear()
         assert driver.store.control_jobs(action, ids) == (COUNT, COUNT)
         assert calls.count("job_control") >= COUNT / 5
+
+
+def test_small_outcomes_run_far_ahead_of_a_collector_whose_first_page_was_short(driver):
+    driver.append(driver.open("small", route(), streamed=True), route(), [(None, ())] * 300)
+    worker = driver.worker()
+    worker.exchange(0, *(held.end() for held in worker.exchange(100)))
+    assert len(driver.store.take_outcomes("small", [], 4)[1]) == 4
+    assert len(worker.exchange(300)) == 200

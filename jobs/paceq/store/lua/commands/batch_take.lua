@@ -9,7 +9,7 @@
 -- Gives a `Page` with the outcomes attached, or a refusal.
 
 -- luacheck: read globals batches collectors inbox keys payloads
--- luacheck: read globals PAGE_BYTES args attach call
+-- luacheck: read globals PAGE PAGE_BYTES args attach call max min
 
 local batch, problem = batches.find(args.name)
 if not batch then return problem end
@@ -18,14 +18,16 @@ if #args.free > 0 then
   if has_references then payloads.free_outcomes(batch, args.free) end
   call('HDEL', keys.outcomes(batch.id), unpack(args.free))
 end
-collectors.note_look(batch, args.count, call('HLEN', keys.outcomes(batch.id)))
 
 local found = collectors.read(batch, call('HRANDFIELD', keys.outcomes(batch.id), args.count), PAGE_BYTES)
-local size = 0
+local given, size = 0, 0
 for _, finished in ipairs(found) do
   attach(finished)
-  size = size + (has_references and payloads.finished_size(finished) or #finished)
+  given, size = given + 1, size + (has_references and payloads.finished_size(finished) or #finished)
   if size >= PAGE_BYTES then break end
 end
+-- A collector's first page is short whatever the size of the outcomes, so a full page is judged by those it was given.
+local page = given > 0 and max(1, min(PAGE, math.floor(PAGE_BYTES * given / size))) or args.count
+collectors.note_look(batch, page, call('HLEN', keys.outcomes(batch.id)))
 if #found == 0 then inbox.watch('batch:' .. batch.id, 'any') end
 return {progress = batches.progress(batch)}

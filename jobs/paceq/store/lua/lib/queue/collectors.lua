@@ -27,7 +27,7 @@ function collectors.holds_back(batch, lane)
   return true
 end
 
--- Notes that the collector has asked for a page of `count`, with so many outcomes `left` in the store.
+-- Notes that the collector has looked. A full page holds `count` outcomes, and so many are `left` in the store.
 function collectors.note_look(batch, count, left)
   local was_behind = is_behind(batch)
   batch.may_end = batch.succeeded + batch.failed + batch.cancelled - left + PAGES * count
