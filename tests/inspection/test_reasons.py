@@ -215,3 +215,13 @@ def test_a_streamed_batch_has_a_status(broker):
         reason(paceq.Batch(listed.id).status, "rate")
         assert (listed.streamed, listed.succeeded) == (True, 1)
         stream.close()
+
+
+def test_a_map_whose_caller_has_stopped_reading(broker):
+    work = paceq.job(lambda number: "v" * 1_000_000)
+    with paceq.Worker(concurrency=2):
+        values = work.map(range(150))
+        next(values)
+        for look in (lambda: Inspector().batches()[0], lambda: Inspector().queues()[0]):
+            wait_until(lambda look=look: [each.kind for each in look().reasons] == ["reader"], 30)
+        values.close()

@@ -19,6 +19,7 @@ from paceq.units import format_duration, format_rate, plural
 
 _RANK = {kind: rank for rank, kind in enumerate(get_args(Kind))}
 _READY = Reason("ready", "nothing is in the way, and a worker is about to claim it")
+_READER = Reason("reader", "its run or map has many outcomes left to read, and the jobs wait for it to catch up")
 _MEMORY = Reason("memory", "the store is out of memory", "collect or delete finished batches, or raise maxmemory")
 
 
@@ -64,6 +65,8 @@ class Fleet:
             return reasons if delayed else [each for each in reasons if each.kind == "no_worker"]
 
         held = [reason for lane in lanes for bucket in lane.buckets if (reason := self.of_bucket(bucket))]
+        if any(lane.awaits_reader for lane in lanes):
+            held.append(_READER)
         if not group.turns and not held:  # All its lanes are held by their keys, and the sample missed them.
             names = ", ".join(repr(spec.name) for spec in group.limits if spec.keyed)
             held.append(Reason("key", f"every key that has jobs is held by limit {names}", "see `paceq limit list`"))

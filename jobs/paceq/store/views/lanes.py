@@ -51,6 +51,7 @@ class Lane(Struct):
     batch: str | None = None  # The store's own id of its batch, or None for single jobs.
     since: float | None = None  # When its next job became ready, or None if no job is waiting.
     due: float | None = None  # When its first delayed job is due, or None if no job is delayed.
+    awaits_reader: bool = False  # Whether its jobs are held until their batch's collector reads more outcomes.
 
 
 class Sample(Struct):

@@ -9,7 +9,7 @@
 --   timers   Whether to add the lanes that are due soonest, and some that wait for a key.
 -- Gives a `Sample`.
 
--- luacheck: read globals buckets entries keys lanes learning limits rate rotation timers
+-- luacheck: read globals buckets collectors entries keys lanes learning limits rate rotation timers
 -- luacheck: read globals NEVER args call db min now
 
 -- The most lanes that are read for one owner or one kind of timer.
@@ -44,6 +44,8 @@ local function describe(id)
     local packed = bytes < 2 ^ 18 and lanes.peek(lane, 1)[1]
     local entry = packed and entries.read(packed) or {since = lane.since, costs = {}}
     bytes, view.since = bytes + #(packed or ''), entry.since
+    local batch = lane.batch and db.batches:get(lane.batch)
+    view.awaits_reader = batch and collectors.is_behind(batch) or nil
     for i, bucket in ipairs(buckets.of(lane)) do
       view.buckets[i] = bucket_state(bucket, group.limits[i], entry.costs[i] or 1)
     end

@@ -16,20 +16,21 @@ local function waiting_room(batch)
   return buckets.get('', batch.id .. ':collector')
 end
 
-local function is_behind(batch)
+-- Whether the batch's collector has so much left to read that no item may start.
+function collectors.is_behind(batch)
   return batch.may_end and batch.succeeded + batch.failed + batch.cancelled >= batch.may_end
 end
 
 -- Whether the lane must wait for the batch's collector. If so, it is parked.
 function collectors.holds_back(batch, lane)
-  if not is_behind(batch) then return false end
+  if not collectors.is_behind(batch) then return false end
   rotation.park(lane, waiting_room(batch), now + LOOK_AGAIN)
   return true
 end
 
 -- Notes that the collector has looked. A full page holds `count` outcomes, and so many are `left` in the store.
 function collectors.note_look(batch, count, left)
-  local was_behind = is_behind(batch)
+  local was_behind = collectors.is_behind(batch)
   batch.may_end = batch.succeeded + batch.failed + batch.cancelled - left + PAGES * count
   if was_behind then buckets.wake(waiting_room(batch)) end
 end
