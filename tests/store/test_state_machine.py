@@ -349,6 +349,12 @@ class Machine(RuleBasedStateMachine):
         self.claim(which, 4)
         self.finish(which, endings, 0)
 
+    @precondition(claimed)
+    @rule(which=picks)
+    def finish_a_step_of_a_pipeline(self, which):
+        """`finish` draws this ending too seldom for every seed to have it."""
+        self.finish(which, ["piped"], 0)
+
     def end(self, job, ending):
         """Change the model, and return the report that tells the store."""
         worker, held, job.worker, job.held = job.worker, job.held, None, None
