@@ -1,9 +1,13 @@
 """The default window idles no slot, and still bounds memory and stops for a caller that has stopped reading."""
 
 import asyncio
+import contextlib
+import gc
 import itertools
+import tempfile
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -85,6 +89,31 @@ def test_input_that_is_sorted_by_key_keeps_every_key_busy(broker, monkeypatch, t
 
     with paceq.Worker():
         assert COLLECT[how](fetch, range(2000)) == list(range(2000))
+
+
+def test_a_map_whose_slow_item_fails_leaves_no_file_open(broker, monkeypatch, request):
+    monkeypatch.setattr("paceq.batches.window._READ_BACK_BYTES", 1)
+    ran, files, make_file = [], [], tempfile.TemporaryFile
+
+    def note_file(**options):
+        files.append(weakref.ref(file := make_file(**options)))
+        return file
+
+    @paceq.job(max_retries=0)
+    def work(number):
+        ran.append(number)
+        if number == 0:
+            wait_until(lambda: len(ran) > 250)
+            raise ValueError
+        return "v" * 1000
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", note_file)
+    gc.disable()  # A full collection may be a long time coming.
+    request.addfinalizer(gc.enable)
+    with paceq.Worker(), contextlib.suppress(paceq.JobFailed):
+        list(work.map(range(300)))
+    assert files
+    wait_until(lambda: not any(file() for file in files), 10)
 
 
 @pytest.mark.parametrize("keyed", [False, True])

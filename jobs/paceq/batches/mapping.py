@@ -39,9 +39,10 @@ class Map:
             if row.error is None:
                 yield value_of(row.value, None, signature)
                 continue
-            self._last_failure = JobFailed(row.decode(signature))
             if not self._return_exceptions:
-                raise self._last_failure
+                # Keeping this error would make a reference cycle, which would hold the window's temporary files open.
+                raise JobFailed(row.decode(signature))
+            self._last_failure = JobFailed(row.decode(signature))
             yield self._last_failure
 
     def check_end(self) -> None:
