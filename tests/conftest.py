@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,6 +19,9 @@ from paceq.store import Store
 from servers import Server
 
 pytest_plugins = ["daemons", "released_lua"]
+
+# A shell starts a background command with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The files whose tests get the marker `core`, which `make test-oldest` and `make test-newest` select.
 CORE = [
