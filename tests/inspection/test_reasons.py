@@ -225,3 +225,12 @@ def test_a_map_whose_caller_has_stopped_reading(broker):
         for look in (lambda: Inspector().batches()[0], lambda: Inspector().queues()[0]):
             wait_until(lambda look=look: [each.kind for each in look().reasons] == ["reader"], 30)
         values.close()
+
+
+def test_a_batch_whose_first_items_all_fail(broker):
+    broken = paceq.job(lambda number: 1 / 0, min_backoff=60_000)
+    with paceq.Worker():
+        batch = broken.submit(range(500))
+        wait_until(lambda: batch.status().delayed == 100)
+        assert [each.kind for each in batch.status().reasons] == ["failing", "delayed"]
+    batch.delete()

@@ -16,6 +16,7 @@ Kind = Literal[
     "incomplete",  # The process that was submitting its batch died.
     "paused",  # Its queue, limit or key is paused.
     "no_worker",  # No live worker serves it.
+    "failing",  # Every attempt in its batch has failed so far, so only a few of its items are tried again.
     "reader",  # The `map` or run that it belongs to has many outcomes left to read.
     "throttled",  # The service refused a call, so its limit is holding back.
     "concurrency",  # A limit has no free slot.

@@ -19,6 +19,11 @@ from paceq.units import format_duration, format_rate, plural
 
 _RANK = {kind: rank for rank, kind in enumerate(get_args(Kind))}
 _READY = Reason("ready", "nothing is in the way, and a worker is about to claim it")
+_FAILING = Reason(
+    "failing",
+    "every attempt in its batch has failed so far, so the other items wait until a retry succeeds",
+    "look for the error in the workers' logs",
+)
 _READER = Reason("reader", "its run or map has many outcomes left to read, and the jobs wait for it to catch up")
 _MEMORY = Reason("memory", "the store is out of memory", "collect or delete finished batches, or raise maxmemory")
 
@@ -65,6 +70,8 @@ class Fleet:
             return reasons if delayed else [each for each in reasons if each.kind == "no_worker"]
 
         held = [reason for lane in lanes for bucket in lane.buckets if (reason := self.of_bucket(bucket))]
+        if any(lane.awaits_success for lane in lanes):
+            held.append(_FAILING)
         if any(lane.awaits_reader for lane in lanes):
             held.append(_READER)
         if not group.turns and not held:  # All its lanes are held by their keys, and the sample missed them.

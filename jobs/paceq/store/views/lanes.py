@@ -52,6 +52,7 @@ class Lane(Struct):
     since: float | None = None  # When its next job became ready, or None if no job is waiting.
     due: float | None = None  # When its first delayed job is due, or None if no job is delayed.
     awaits_reader: bool = False  # Whether its jobs are held until their batch's collector reads more outcomes.
+    awaits_success: bool = False  # Whether they are held because every attempt in their batch has failed so far.
 
 
 class Sample(Struct):

@@ -17,6 +17,7 @@ _WORDS = {
     "delayed": "a retry",
     "no_worker": "a worker",
     "paused": "a pause to end",
+    "failing": "a first success",
     "reader": "the output",
     "input": "the input",
 }

@@ -6,7 +6,7 @@
 --   entry   Whether to attach the job's entry, if it is unfinished.
 -- Gives a `JobView`, with the outcome attached if the job has one.
 
--- luacheck: read globals entries keys singles
+-- luacheck: read globals entries groups keys singles
 -- luacheck: read globals args attach call db now
 
 local id = args.id
@@ -19,7 +19,7 @@ end
 
 local note = db.notes:get(id) or {}
 local view = {
-  now = now, lane = lane_id, group = db.groups:get(db.lanes:get(lane_id).gate),
+  now = now, lane = lane_id, group = groups.of(db.lanes:get(lane_id)),
   progress = note.progress, cancelling = note.cancelled,
   ahead = call('ZRANK', keys.waiting(lane_id), id) or nil, due = tonumber(call('ZSCORE', keys.later(lane_id), id)),
 }

@@ -9,7 +9,7 @@
 --   timers   Whether to add the lanes that are due soonest, and some that wait for a key.
 -- Gives a `Sample`.
 
--- luacheck: read globals buckets collectors entries keys lanes learning limits rate rotation timers
+-- luacheck: read globals buckets collectors entries groups keys lanes learning limits rate rotation timers trials
 -- luacheck: read globals NEVER args call db min now
 
 -- The most lanes that are read for one owner or one kind of timer.
@@ -36,7 +36,7 @@ local function describe(id)
   local lane = id and not seen[id] and db.lanes:get(id)
   if not lane then return end
   seen[id] = true
-  local group = db.groups:get(lane.gate)
+  local group = groups.of(lane)
   local view = {id = id, group = group.id, batch = lane.batch, waiting = lane.waiting, buckets = {}}
   view.due = lane.delayed > 0 and lanes.next_due(lane) or nil
   if lane.waiting > 0 then
@@ -46,6 +46,7 @@ local function describe(id)
     bytes, view.since = bytes + #(packed or ''), entry.since
     local batch = lane.batch and db.batches:get(lane.batch)
     view.awaits_reader = batch and collectors.is_behind(batch) or nil
+    view.awaits_success = batch and trials.is_holding(batch) or nil
     for i, bucket in ipairs(buckets.of(lane)) do
       view.buckets[i] = bucket_state(bucket, group.limits[i], entry.costs[i] or 1)
     end

@@ -11,7 +11,7 @@
 
 -- luacheck: globals buckets timers
 -- luacheck: read globals auto groups keys limits records rotation
--- luacheck: read globals NEVER call db each_call max milliseconds min now
+-- luacheck: read globals NEVER call each_call max milliseconds min now
 
 -- The seconds for which a free slot or a due permit stays reserved. It is short, since the lane's worker may be gone.
 buckets.GRACE = 0.1
@@ -53,7 +53,7 @@ function buckets.of(lane)
   if drawn_by[lane] then return drawn_by[lane] end
   local found = {}
   drawn_by[lane] = found
-  for i, spec in ipairs(db.groups:get(lane.gate).limits) do
+  for i, spec in ipairs(groups.of(lane).limits) do
     found[i] = buckets.get(spec.name, spec.keyed and lane.keys[i] or nil)
   end
   return found
@@ -62,14 +62,14 @@ end
 -- Whether `reserved` is a live reservation of another group that comes before this lane.
 function buckets.is_ahead(reserved, lane)
   if not reserved or reserved.gate == lane.gate or now > (reserved.expires or NEVER) then return false end
-  local priority = db.groups:get(lane.gate).priority
+  local priority = groups.of(lane).priority
   return reserved.priority < priority or (reserved.priority == priority and reserved.since <= lane.since)
 end
 
 -- Makes a reservation for the lane and returns it, unless another is ahead. `field` is 'next_slot' or 'next_permit'.
 function buckets.reserve(bucket, field, lane)
   if buckets.is_ahead(bucket[field], lane) then return nil end
-  bucket[field] = {gate = lane.gate, priority = db.groups:get(lane.gate).priority, since = lane.since}
+  bucket[field] = {gate = lane.gate, priority = groups.of(lane).priority, since = lane.since}
   return bucket[field]
 end
 

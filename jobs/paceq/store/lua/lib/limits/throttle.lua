@@ -6,7 +6,7 @@
 -- being started. A job that is refused for an hour fails too.
 
 -- luacheck: globals throttle
--- luacheck: read globals buckets jobs lanes learning limits rate
+-- luacheck: read globals buckets groups jobs lanes learning limits rate
 -- luacheck: read globals NEVER db max min now
 
 -- The seconds of refusals after which a job, or a whole bucket, is given up on.
@@ -107,7 +107,7 @@ end
 -- delayed, or nil if it is to fail.
 function throttle.refused(drawn, entry, report)
   local wait, own_wait, began = 0, 0, now
-  for _, i in ipairs(scope(drawn, db.groups:get(db.lanes:get(report.lane).gate), report.limit)) do
+  for _, i in ipairs(scope(drawn, groups.of(db.lanes:get(report.lane)), report.limit)) do
     local bucket, cost = drawn[i], (entry.costs[i] or 0) > 0 and entry.costs[i] or 1
     -- After a long time with no refusal the count starts again, since time in which nobody called was not spent being
     -- refused.

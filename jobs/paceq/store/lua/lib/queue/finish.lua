@@ -37,7 +37,7 @@ end
 
 -- The worker knows of limits that the job's producer did not, so the job moves to the lane that has them.
 function endings.moved(lane, report, _, blobs)
-  local group = groups.open(report.route, db.groups:get(lane.gate).alone)
+  local group = groups.open(report.route, groups.of(lane).alone)
   jobs.queue(lanes.open(group, lane.batch, report.keys), blobs)
 end
 

@@ -38,6 +38,10 @@ function groups.open(route, alone)
   return group
 end
 
+function groups.of(lane)
+  return db.groups:get(lane.gate)
+end
+
 -- Notes that the group may have work for an idle worker.
 function groups.hint(group_id)
   resting.rouse(db.groups:get(group_id))

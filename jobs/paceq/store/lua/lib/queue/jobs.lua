@@ -12,7 +12,7 @@ function jobs.conclude(lane, state, ids, list, results, keep)
   if lane.batch then
     batches.record(lane.batch, state, ids, list, results)
   else
-    singles.record(db.groups:get(lane.gate), state, ids, list, results, keep)
+    singles.record(groups.of(lane), state, ids, list, results, keep)
   end
 end
 
@@ -32,7 +32,7 @@ function jobs.abort(lane, list, state, kind, message, keep)
     local entry = entries.read(packed)
     ids[i], results[i] = entry.id, cmsgpack.pack({state, entry.attempts, {kind, message}})
   end
-  if state == 'failed' then count_aborted(db.groups:get(lane.gate), kind, #list) end
+  if state == 'failed' then count_aborted(groups.of(lane), kind, #list) end
   jobs.conclude(lane, state, ids, list, results, keep)
 end
 
@@ -74,7 +74,7 @@ end
 -- Puts jobs in a lane, or ends those that can no longer run. A `delay` or `to_front` applies to all of them.
 function jobs.queue(lane, list, to_front, delay)
   if lane.batch and not batches.is_running(lane.batch) then return jobs.cancel(lane, list) end
-  local weighted, accepted = jobs.is_weighted(db.groups:get(lane.gate)), {}
+  local weighted, accepted = jobs.is_weighted(groups.of(lane)), {}
   for _, packed in ipairs(list) do
     if (lane.batch or singles.enter(lane, packed)) and not (weighted and jobs.fail_if_too_costly(lane, packed)) then
       accepted[#accepted + 1] = packed

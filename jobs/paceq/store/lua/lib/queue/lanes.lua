@@ -32,13 +32,13 @@ end
 
 -- Returns the batch or queue whose sweep empties this lane.
 local function owner(lane)
-  return lane.batch or 'queue:' .. db.groups:get(lane.gate).queue
+  return lane.batch or 'queue:' .. groups.of(lane).queue
 end
 
 -- Changes the lane's count of jobs in `state`, which is 'waiting', 'delayed' or 'running'. Its group and its batch keep
 -- the sums of their lanes' counts.
 function lanes.count(lane, state, change)
-  local group, batch = db.groups:get(lane.gate), lane.batch and db.batches:get(lane.batch)
+  local group, batch = groups.of(lane), lane.batch and db.batches:get(lane.batch)
   lane[state], group[state] = lane[state] + change, group[state] + change
   if batch then batch[state] = batch[state] + change end
   if change > 0 and state ~= 'running' and not lane.owned then

@@ -91,7 +91,7 @@ end
 -- Counts `change` more of the lane's jobs as running under the lease, each with a slot in every limit. A negative
 -- `change` frees them.
 function leases.hold(lease, lane, change)
-  local specs = db.groups:get(lane.gate).limits
+  local specs = groups.of(lane).limits
   lease.running = lease.running + change
   lanes.count(lane, 'running', change)
   for i, bucket in ipairs(buckets.of(lane)) do
@@ -101,7 +101,7 @@ end
 
 -- Queues a job of a lease that has ended again, or fails it if it was a suspect and its process died.
 local function give_back(lane, entry, cause)
-  local group = db.groups:get(lane.gate)
+  local group = groups.of(lane)
   if cause ~= 'stopped' and group.alone then
     local overdue = cause == 'overdue'
     return jobs.fail_attempt(lane, entry, overdue and 'TimeLimitExceeded' or 'WorkerLost',

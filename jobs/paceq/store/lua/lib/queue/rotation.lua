@@ -17,7 +17,7 @@
 
 -- Puts the lane at the back of its group's rotation.
 function rotation.take_turn(lane)
-  local group = db.groups:get(lane.gate)
+  local group = groups.of(lane)
   call('ZADD', keys.turns(group.id), lanes.next_score(), lane.id)
   if not lane.in_turn then
     lane.in_turn, group.turns = true, group.turns + 1
@@ -43,7 +43,7 @@ end
 
 -- Takes the lane out of the rotation, or off its key.
 function rotation.withdraw(lane)
-  local group = db.groups:get(lane.gate)
+  local group = groups.of(lane)
   if lane.in_turn then
     call('ZREM', keys.turns(group.id), lane.id)
     lane.in_turn, group.turns = nil, group.turns - 1

@@ -34,7 +34,7 @@ end
 function singles.enter(lane, packed)
   local id = entries.id(packed)
   if call('HSET', keys.jobs, id, lane.id) == 1 then
-    count_pending(db.groups:get(lane.gate).actor, 1)
+    count_pending(groups.of(lane).actor, 1)
   elseif singles.is_cancelled(id) then
     jobs.cancel(lane, {packed})
     return false

@@ -6,7 +6,7 @@
 -- that was given `max_failures` has no trial.
 
 -- luacheck: globals trials
--- luacheck: read globals buckets lanes lifecycle rotation
+-- luacheck: read globals buckets groups lanes lifecycle rotation
 -- luacheck: read globals NEVER db now
 
 local FAILURES, PROBES = 100, 3
@@ -42,7 +42,7 @@ function trials.count_failure(batch, lane, error_type)
   end
   trial.failures = trial.failures + 1
   if trial.failures <= FAILURES - PROBES then return lane end
-  lane = lanes.open(db.groups:get(lane.gate), lane.batch, lane.keys, 'probes')
+  lane = lanes.open(groups.of(lane), lane.batch, lane.keys, 'probes')
   trial.probes[lane.id] = true
   -- The lane may hold probes of an earlier count, and be parked behind lanes that would use up every wake-up.
   if lane.parked == waiting_room(batch).id then
@@ -52,12 +52,19 @@ function trials.count_failure(batch, lane, error_type)
   return lane
 end
 
+-- Whether the batch's trial lets no item but its probes start.
+function trials.is_holding(batch)
+  local trial = batch.trial
+  return trial and trial.succeeded == batch.succeeded and trial.failures > 0
+    and trial.failures + batch.running >= FAILURES
+end
+
 -- Returns how many of the lane's items may start. If none may, the lane is parked.
 function trials.admit(batch, lane)
   local trial = current(batch)
   if not trial or trial.failures == 0 or trial.probes[lane.id] then return NEVER end
   -- The items of an unresolved group are claimed only to be moved, and do not run.
-  if db.groups:get(lane.gate).unresolved then return NEVER end
+  if groups.of(lane).unresolved then return NEVER end
   -- The items that are running count too, since they may well fail.
   local room = FAILURES - trial.failures - batch.running
   if room <= 0 then
