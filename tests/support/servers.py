@@ -19,9 +19,11 @@ from paceq.store.local.binary import find_server
 HOST = "127.0.0.1"
 
 
-@functools.cache
+_find_server = functools.cache(find_server)
+
+
 def server_binary():
-    return os.environ.get("PACEQ_TEST_SERVER") or find_server()[0]
+    return os.environ.get("PACEQ_TEST_SERVER") or _find_server()[0]
 
 
 def free_port():
