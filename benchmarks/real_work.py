@@ -44,7 +44,7 @@ def vectors(count=3_000):
     yield row(
         "Values of 1,536 float32, as arrays",
         "5 times their speed as lists, in at most 1.2 times their raw bytes",
-        f"{count / as_arrays:,.0f} per second: {gain:.1f} times their speed as lists, in {size:.1f} times their bytes",
+        f"{count / as_arrays:,.0f} per second: {gain:.1f} times their speed as lists, in {size:.2f} times their bytes",
         gain >= 5 and size <= 1.2,
     )
 
