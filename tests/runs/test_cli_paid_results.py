@@ -184,7 +184,8 @@ def delete_folder_during_a_run(paceq, *more):
     paceq.write("a", "hold", "c")
     process = paceq.start(*RUN[:3], "-j", "2", "-o", "out.jsonl", *more)
     wait_until(lambda: paceq.kept == 2)
-    shutil.rmtree(paceq.folder / ".paceq")
+    # It is moved first, or the run could put its journal back while the folder is half deleted.
+    shutil.rmtree((paceq.folder / ".paceq").rename(paceq.folder / "deleted"))
     return process
 
 
