@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NEWEST_PYTHON := 3.14
 CORE_OPTIONS ?= -n 4
-EVERYTHING := --group dev --editable ".[dashboard,django,otel,prometheus]"
+WITH_EXTRAS := --editable ".[dashboard,django,otel,prometheus]"
 # Tests and benchmarks start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -19,13 +19,13 @@ test: .venv/.dev
 test-oldest: .venv/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/python .ci/lower_bounds.py > .venv-oldest/bounds.txt
-	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/bounds.txt $(EVERYTHING)
+	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/bounds.txt --group test $(WITH_EXTRAS)
 	.venv-oldest/bin/pytest -m core $(CORE_OPTIONS)
 
 # The core of the suite, on conda-forge's build of the newest Python.
 test-newest: .venv/.dev .venv/python$(NEWEST_PYTHON)/bin/python
 	$(BIN)/uv venv --quiet --clear --python .venv/python$(NEWEST_PYTHON)/bin/python .venv-newest
-	$(BIN)/uv pip install --quiet --python .venv-newest $(EVERYTHING)
+	$(BIN)/uv pip install --quiet --python .venv-newest --group test $(WITH_EXTRAS)
 	.venv-newest/bin/pytest -m core $(CORE_OPTIONS)
 
 lint: .venv/.dev
@@ -58,5 +58,5 @@ $(BIN)/pip:
 # pip reads dependency groups from 25.1 on.
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check "pip>=25.1"
-	$(BIN)/pip install --quiet --disable-pip-version-check $(EVERYTHING)
+	$(BIN)/pip install --quiet --disable-pip-version-check --group dev $(WITH_EXTRAS)
 	@touch $@ .venv/.base
