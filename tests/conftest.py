@@ -5,7 +5,8 @@ import secrets
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import ExitStack, suppress
 
 import dramatiq
 import pytest
@@ -49,6 +50,20 @@ def isolated(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(dramatiq.broker, "global_broker", None)
     unbound_jobs.clear()
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def gate():
+    """An event for stuck jobs to wait on. No interrupt reaches a thread that does."""
+    gate = threading.Event()
+    yield gate
+    gate.set()
 
 
 @pytest.fixture

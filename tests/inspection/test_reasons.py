@@ -1,6 +1,5 @@
 """Each state in which a job waits, produced for real."""
 
-import threading
 import time
 
 import pytest
@@ -25,13 +24,6 @@ def everywhere(kind, message, batch):
     """The job, the batch, their queue and their actor all give this reason."""
     looks = [of(message), batch.status, lambda: Inspector().queues()[0], lambda: Inspector().jobs()[0]]
     return [reason(look, kind) for look in looks]
-
-
-@pytest.fixture
-def gate():
-    event = threading.Event()
-    yield event
-    event.set()
 
 
 def test_no_worker_at_all_for_the_job_or_for_the_queue(broker):

@@ -6,7 +6,7 @@ import pickle
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import dramatiq
 import pytest
@@ -18,12 +18,6 @@ from paceq.store import dramatiq_import
 from paceq.store.connection import connection, replicas
 from paceq.store.connection.patience import BRIEF
 from servers import HOST, Cluster, Proxy, SentinelSet, Server, wait_until
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

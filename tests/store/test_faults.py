@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import dramatiq
 import msgspec
@@ -23,12 +22,6 @@ from servers import Cluster, Proxy, SentinelSet, Server, TlsServer, wait_until
 from timing import Gauge, busiest
 
 ITEMS = list(range(120))
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ The state machine covers their lives in general, and `audit` checks that none is
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 import dramatiq
@@ -25,12 +25,6 @@ from servers import HOST, Cluster, Proxy, Server, wait_until
 
 DOCUMENTS = [f"document {number} " * 2000 for number in range(20)]
 LARGE = b"x" * 50_000
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

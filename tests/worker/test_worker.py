@@ -45,14 +45,6 @@ def spin():
         time.sleep(0.01)
 
 
-@pytest.fixture
-def gate():
-    """An event for stuck jobs to wait on. No interrupt reaches a thread that does."""
-    gate = threading.Event()
-    yield gate
-    gate.set()
-
-
 def is_free(limit):
     """Whether the store counts no slot of the limit as taken. A timed `acquire` would say no on any slow machine."""
     return not any(each.running for each in Inspector(limit.broker).limits() if each.name == limit.name)
