@@ -16,9 +16,13 @@ local function waiting_room(batch)
   return buckets.get('', batch.id .. ':collector')
 end
 
+local function ended(batch)
+  return batch.succeeded + batch.failed + batch.cancelled
+end
+
 -- Whether the batch's collector has so much left to read that no item may start.
 function collectors.is_behind(batch)
-  return batch.may_end and batch.succeeded + batch.failed + batch.cancelled >= batch.may_end
+  return batch.may_end and ended(batch) >= batch.may_end
 end
 
 -- Whether the lane must wait for the batch's collector. If so, it is parked.
@@ -31,7 +35,7 @@ end
 -- Notes that the collector has looked. A full page holds `count` outcomes, and so many are `left` in the store.
 function collectors.note_look(batch, count, left)
   local was_behind = collectors.is_behind(batch)
-  batch.may_end = batch.succeeded + batch.failed + batch.cancelled - left + PAGES * count
+  batch.may_end = ended(batch) - left + PAGES * count
   if was_behind then buckets.wake(waiting_room(batch)) end
 end
 
